@@ -1,0 +1,66 @@
+"""RoPE, the cache write and attention for one new token a row."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE on `x` [..., heads, size], pairing each dimension with the one half a head away."""
+    low, high = x.chunk(2, dim=-1)
+    return (x * cos.unsqueeze(-2) + torch.cat((-high, low), dim=-1) * sin.unsqueeze(-2)).to(x.dtype)
+
+
+def _attend(q: Tensor, keys: Tensor, values: Tensor, live: Tensor, scale: float) -> Tensor:
+    # Dead slots may hold anything, and a weight of 0 does not cancel a NaN.
+    dead = ~live[:, None, :, None]
+    keys, values = (x.to(q.dtype).masked_fill(dead, 0) for x in (keys, values))
+    grouped = q.unflatten(1, (keys.shape[1], -1))
+    out = F.scaled_dot_product_attention(grouped, keys, values, attn_mask=live[:, None, None], scale=scale)
+    return out.flatten(1, 2).contiguous()
+
+
+def decode_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slot: Tensor,
+    mask: Tensor | None,
+    scale: float,
+) -> Tensor:
+    rows, _, length, _ = k_cache.shape
+    if slot.is_cpu and not 0 <= slot < length:
+        raise IndexError(f"the write slot is {int(slot)}, but the cache holds {length} tokens")
+    k_cache.index_copy_(2, slot.view(1).long(), rotate(k, cos, sin).unsqueeze(2).to(k_cache.dtype))
+    v_cache.index_copy_(2, slot.view(1).long(), v.unsqueeze(2).to(v_cache.dtype))
+    live = (torch.arange(length, device=q.device) <= slot).expand(rows, length)
+    return _attend(rotate(q, cos, sin), k_cache, v_cache, live if mask is None else live & mask, scale)
+
+
+def paged_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    k_pages: Tensor,
+    v_pages: Tensor,
+    page_table: Tensor,
+    first: Tensor,
+    slot: Tensor,
+    scale: float,
+) -> Tensor:
+    page_size = k_pages.shape[2]
+    busy = (slot >= 0).nonzero()[:, 0]
+    page, offset = page_table[busy, slot[busy] // page_size], slot[busy] % page_size
+    k_pages[page, :, offset] = rotate(k, cos, sin)[busy]
+    v_pages[page, :, offset] = v[busy]
+
+    table = page_table[:, : max(int(slot.max()), 0) // page_size + 1]
+    keys, values = (pages[table].transpose(1, 2).flatten(2, 3) for pages in (k_pages, v_pages))
+    index = torch.arange(keys.shape[2], device=q.device)
+    return _attend(rotate(q, cos, sin), keys, values, (first[:, None] <= index) & (index <= slot[:, None]), scale)

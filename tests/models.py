@@ -1,0 +1,36 @@
+"""Small random models of every fused family."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+FAMILIES = ["qwen2", "qwen3", "llama", "mistral"]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PAD, EOS = 0, 1
+
+
+def tiny_model(family="qwen2", attn_implementation="sdpa", dtype=torch.float32, device="cpu", seed=0, **overrides):
+    """The same arguments give the same weights, whichever attention is asked for."""
+    settings = {
+        "vocab_size": 97,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "max_position_embeddings": 512,
+        # Wide enough that attention matters to the logits.
+        "initializer_range": 0.1,
+        "pad_token_id": PAD,
+        "eos_token_id": EOS,
+        "bos_token_id": None,
+    }
+    config = AutoConfig.for_model(family, **settings | overrides)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(config, attn_implementation=attn_implementation, dtype=dtype)
+        # Biases start at 0 and norms at 1, which would hide one that is dropped.
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter.data += 0.1 * torch.randn(parameter.shape)
+    return model.to(device).eval()
