@@ -1,0 +1,165 @@
+"""Every setting of a run. Each field is also a flag and a TOML key."""
+
+import difflib
+import math
+import operator
+import os
+import types
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any, Literal, Self, Union, get_args, get_origin
+
+from .errors import UsageError
+
+_BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
+
+
+def _setting(default: Any, help: str, **bounds: float) -> Any:
+    return field(default=default, metadata={"help": help, "bounds": bounds})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Settings of a run, checked when it is built. Names are TRL's where the meaning is the same."""
+
+    model: str | None = _setting(None, "hub name or local folder")
+    dtype: Literal["auto", "float32", "bfloat16"] = _setting(
+        "auto", "precision of the working weights; auto is bfloat16 on a GPU and float32 on a CPU"
+    )
+    implementation: Literal["fused", "stock"] = _setting("fused", "stock is HF generate with the plain padded update")
+    lora_rank: int | None = _setting(None, "train a LoRA adapter of this rank", at_least=1)
+    lora_alpha: float | None = _setting(None, "LoRA's scale is alpha over rank", above=0)
+    save_merged: bool = _setting(False, "with LoRA, also save the merged model")
+
+    train_data: str | None = _setting(None, "file, folder, hub name:config:split or task:name")
+    eval_data: str | None = _setting(None, "the same, for evaluation; without it a seeded split is held out")
+    prompt_column: str | None = _setting(None, "column of the prompts, if its name is not a common one")
+    answer_column: str | None = _setting(None, "column of the answers, if its name is not a common one")
+    system_prompt: str | None = _setting(None, "system message put before each prompt")
+    chat_template: Literal["auto", "always", "never"] = _setting("auto", "whether prompts go through the chat template")
+    max_prompt_length: int = _setting(1024, "longer prompts are counted and left out, never cut", at_least=1)
+
+    reward: Sequence[str] = _setting(("math_answer",), "built-in rewards or file.py:function")
+    reward_weights: Sequence[float] | None = _setting(None, "one weight a reward; 1 each if not given")
+    truncated_completions: Literal["warn", "score", "zero", "mask"] = _setting(
+        "warn", "completions cut off by the token limit are scored with a warning, scored, given reward 0, or masked"
+    )
+
+    prompts_per_step: int = _setting(8, "prompts a step, over all processes", at_least=1)
+    num_generations: int = _setting(8, "completions a prompt, the group size G", at_least=2)
+    max_completion_length: int = _setting(256, "most tokens in a completion", at_least=1)
+    temperature: float = _setting(1.0, "sampling temperature", above=0)
+    top_p: float = _setting(1.0, "nucleus sampling; 1 is off", above=0, at_most=1)
+    top_k: int = _setting(0, "sample among the k likeliest tokens; 0 is off", at_least=0)
+    stop_strings: Sequence[str] = _setting((), "text that ends a completion, as an EOS token does")
+
+    loss_type: Literal["dr_grpo", "grpo", "dapo"] = _setting("dr_grpo", "the objective")
+    scale_rewards: bool | None = _setting(None, "divide advantages by the group's deviation; follows loss_type")
+    normalize_length: bool | None = _setting(None, "divide a completion's loss by its length; follows loss_type")
+    num_iterations: int = _setting(1, "inner epochs over each batch, K", at_least=1)
+    epsilon: float = _setting(0.2, "the ratio is clipped at 1 - epsilon and 1 + epsilon", above=0)
+    epsilon_high: float | None = _setting(None, "an upper clip of its own", above=0)
+    beta: float = _setting(0.0, "weight of the KL term against the starting model", at_least=0)
+    importance_cap: float | None = _setting(
+        None, "weight tokens by scored over sampled probability, truncated at this", above=0
+    )
+
+    learning_rate: float = _setting(1e-6, "AdamW's peak learning rate", at_least=0)
+    lr_scheduler_type: Literal["constant", "linear", "cosine"] = _setting("constant", "decay over the budget")
+    warmup_steps: int = _setting(0, "steps over which the learning rate rises to its peak", at_least=0)
+    adam_beta1: float = _setting(0.9, "AdamW's first decay rate", at_least=0, below=1)
+    adam_beta2: float = _setting(0.95, "AdamW's second decay rate", at_least=0, below=1)
+    adam_epsilon: float = _setting(1e-8, "AdamW's epsilon", above=0)
+    weight_decay: float = _setting(0.0, "AdamW's weight decay", at_least=0)
+    max_grad_norm: float = _setting(1.0, "gradients are clipped to this norm", above=0)
+
+    micro_batch_tokens: int | None = _setting(None, "tokens a backward pass; chosen from free memory", at_least=1)
+    gradient_checkpointing: bool = _setting(False, "recompute activations to save memory")
+    compile_layers: bool | None = _setting(None, "compile the layers for the update; on by default on a GPU")
+    shard_optimizer: bool = _setting(False, "split the optimizer's state over the processes")
+
+    max_steps: int | None = _setting(None, "budget in steps; with no budget, one pass over the data", at_least=1)
+    max_minutes: float | None = _setting(None, "budget in minutes of training, evaluation and saving apart", above=0)
+    max_sampled_tokens: int | None = _setting(None, "budget in sampled tokens", at_least=1)
+
+    eval_size: int | None = _setting(
+        None, "most prompts to evaluate on; all of eval_data, or a tenth held out up to 500; 0 is none", at_least=0
+    )
+    eval_steps: int = _setting(100, "steps between evaluations; 0 is only before and after", at_least=0)
+    eval_samples: int = _setting(4, "samples a prompt for sampled accuracy and pass@k; 0 is greedy only", at_least=0)
+
+    output_dir: str | None = _setting(None, "the run's folder; a new one under runs/ if not given")
+    resume: bool = _setting(False, "continue the run in output_dir from its last checkpoint")
+    save_steps: int = _setting(100, "steps between checkpoints; 0 is only when the run ends or is stopped", at_least=0)
+    save_total_limit: int = _setting(2, "checkpoints kept", at_least=1)
+    completions_steps: int = _setting(10, "steps between saved sample groups; 0 is never", at_least=0)
+    report_to: Sequence[Literal["tensorboard", "wandb"]] = _setting((), "where else metrics go")
+    seed: int = _setting(0, "seed of the data order, the held-out split and sampling", at_least=0, below=2**63)
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            given = getattr(self, setting.name)
+            try:
+                value = _convert(given, setting.type)
+            except TypeError:
+                raise UsageError(f"{setting.name} must be {describe_type(setting.type)}, not {given!r}") from None
+            for word, bound in setting.metadata["bounds"].items():
+                if value is not None and not _BOUNDS[word](value, bound):
+                    raise UsageError(f"{setting.name} must be {word.replace('_', ' ')} {bound}, not {value}")
+            object.__setattr__(self, setting.name, value)
+        if self.lora_alpha is not None and self.lora_rank is None:
+            raise UsageError("lora_alpha has no effect without lora_rank: set both, or neither")
+        if self.resume and self.output_dir is None:
+            raise UsageError("resume needs output_dir: name the folder of the run to continue")
+        if "" in self.stop_strings:
+            raise UsageError("stop_strings has an empty string, which would end every completion: remove it")
+
+    @classmethod
+    def from_dict(cls, settings: Mapping[str, Any]) -> Self:
+        """Like `Config(**settings)`, but an unknown key is answered with the nearest known one."""
+        names = [setting.name for setting in fields(cls)]
+        for key in settings:
+            if key not in names:
+                near = difflib.get_close_matches(key, names, n=1)
+                fix = f"did you mean {near[0]}?" if near else "`drgrpo train --help` lists them"
+                raise UsageError(f"unknown setting {key!r}: {fix}")
+        return cls(**settings)
+
+
+def split_optional(kind: Any) -> tuple[Any, bool]:
+    """`X | None` gives (X, True), and `X` gives (X, False)."""
+    if get_origin(kind) in (Union, types.UnionType):
+        return get_args(kind)[0], True
+    return kind, False
+
+
+def describe_type(kind: Any) -> str:
+    kind, _ = split_optional(kind)
+    if get_origin(kind) is Literal:
+        return "one of " + ", ".join(get_args(kind))
+    if get_origin(kind) is Sequence:
+        return f"a list, each item {describe_type(get_args(kind)[0])}"
+    return {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}[kind]
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    """`value` as a plain value of `kind`, or TypeError. Only conversions that lose nothing are made."""
+    kind, optional = split_optional(kind)
+    if value is None and optional:
+        return None
+    if get_origin(kind) is Sequence:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_convert(item, get_args(kind)[0]) for item in items)
+    if get_origin(kind) is Literal and value in get_args(kind):
+        return value
+    if kind is str and isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, bool):
+        if kind is bool:
+            return value
+    elif kind is int and isinstance(value, Integral):
+        return int(value)
+    elif kind is float and isinstance(value, Real) and math.isfinite(value):
+        return float(value)
+    raise TypeError(value)
