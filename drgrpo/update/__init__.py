@@ -1,0 +1,6 @@
+"""From a rollout and its advantages to new weights."""
+
+from .metrics import UpdateWarning
+from .updater import Updater
+
+__all__ = ["UpdateWarning", "Updater"]

@@ -1,0 +1,55 @@
+"""What an update reports, under TRL's keys."""
+
+import math
+import warnings
+
+import torch
+from torch import Tensor
+
+from ..distributed import World
+
+GAP = "sampling/sampling_logp_difference"
+# Rounding in bfloat16 leaves a mean gap of about 0.01. Stale weights or another temperature leave far more.
+LARGE_GAP = 0.1
+
+
+class UpdateWarning(UserWarning):
+    """Training goes on, but something deserves a look."""
+
+
+class Tally:
+    """Sums and maxima that stay on the device until the step is over."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._sums: dict[str, Tensor] = {}
+        self._divisors: dict[str, float] = {}
+        self._maxima: dict[str, Tensor] = {}
+
+    def mean(self, key: str, values: Tensor, count: float) -> None:
+        """Add this rank's `values` to a mean. `count` is what their sum over all ranks is divided by."""
+        self._sums[key] = self._sums.get(key, 0) + values.sum(dtype=torch.float32)
+        self._divisors[key] = self._divisors.get(key, 0) + count
+
+    def maximum(self, key: str, values: Tensor) -> None:
+        """Of non-negative `values`, of which a rank may have none."""
+        self._maxima[key] = values.max() if len(values) else values.new_zeros(())
+
+    def read(self) -> dict[str, float]:
+        sums = self._world.reduce(torch.stack(list(self._sums.values()))).tolist()
+        maxima = self._world.reduce(torch.stack(list(self._maxima.values())), "max").tolist()
+        means = {key: total / max(self._divisors[key], 1) for key, total in zip(self._sums, sums, strict=True)}
+        return means | dict(zip(self._maxima, maxima, strict=True))
+
+
+def warn_of_trouble(metrics: dict[str, float]) -> None:
+    # The texts hold no figures, so that Python shows each once and not at every step.
+    if not math.isfinite(metrics["grad_norm"]):
+        message = "drgrpo: a gradient was not finite, so it was not applied. If this recurs, lower learning_rate."
+        warnings.warn(message, UpdateWarning, stacklevel=3)
+    if metrics[f"{GAP}/mean"] > LARGE_GAP:
+        message = (
+            f"drgrpo: sampled and scored log-probabilities differ by more than {LARGE_GAP} on average (see {GAP}/mean),"
+            ' so training is off-policy. Set importance_cap=2 to correct for it, or dtype="float32".'
+        )
+        warnings.warn(message, UpdateWarning, stacklevel=3)

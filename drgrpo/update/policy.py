@@ -1,0 +1,96 @@
+"""Log-probabilities of any number of rows, and their gradient, within the memory there is."""
+
+import gc
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..config import Config
+from .metrics import UpdateWarning
+from .microbatches import Row, free_bytes, split
+from .optimizer import MasterOptimizer
+from .padded import LossOf, PaddedScorer
+
+Scorer = PaddedScorer
+Scores = tuple[Tensor, Tensor]
+"""The log-probability of each completion token, and the entropy of the distribution that it came from."""
+
+# Past this many tokens a GPU's products are at full speed, and more would only take memory.
+_ENOUGH_TOKENS = 9216
+# Small models wait on launches at that size, so they may go on to fill this much.
+_SMALL_MEMORY = 2 << 30
+# Not taken from free memory, because the order of a sum decides its last bits and a resumed run must repeat them.
+_CPU_MEMORY = 3 << 30
+_USABLE_SHARE = 0.85
+
+
+class Policy:
+    """A model's scores, a micro-batch at a time."""
+
+    def __init__(self, model: Any, config: Config, optimizer: MasterOptimizer) -> None:
+        self._device, self._optimizer = model.device, optimizer
+        self._budget = config.micro_batch_tokens
+        self._ceiling: int | None = None
+        self._padded = PaddedScorer(model, config.temperature, config.gradient_checkpointing)
+
+    def score(self, rows: Sequence[Row]) -> Scores:
+        """With no gradient."""
+        return self._in_micro_batches(rows, lambda scorer, part, _: scorer.score(part))
+
+    def differentiate(self, rows: Sequence[Row], loss_of: LossOf) -> Scores:
+        """Leave the loss's gradient in the optimizer. `loss_of` gets spans of all the rows' completion tokens."""
+
+        def backward(scorer: Scorer, part: Sequence[Row], offset: int) -> Scores:
+            with torch.enable_grad():
+                scores = scorer.backward(part, lambda at, x: loss_of(slice(offset + at.start, offset + at.stop), x))
+            self._optimizer.collect_gradients()
+            return scores
+
+        return self._in_micro_batches(rows, backward, reset=self._optimizer.zero_gradients)
+
+    def _in_micro_batches(
+        self,
+        rows: Sequence[Row],
+        run: Callable[[Scorer, Sequence[Row], int], Scores],
+        reset: Callable[[], None] = lambda: None,
+    ) -> Scores:
+        """Out of memory, all of it starts again: the failed part may have added some of its gradient already."""
+        scorer = self._scorer_for(rows)
+        logprobs, entropy = torch.empty(2, sum(len(row.completion) for row in rows), device=self._device)
+        while True:
+            reset()
+            start = 0
+            try:
+                for part in split(rows, self._token_budget(scorer), scorer.cost):
+                    span = slice(start, start + sum(len(row.completion) for row in part))
+                    logprobs[span], entropy[span] = run(scorer, part, start)
+                    start = span.stop
+                return logprobs, entropy
+            except torch.OutOfMemoryError as error:
+                if len(part) == 1:
+                    raise torch.OutOfMemoryError(
+                        f"One row of {part[0].length} tokens does not fit in memory: set gradient_checkpointing or "
+                        "lora_rank, or lower max_completion_length."
+                    ) from error
+            # Outside the handler, whose traceback holds the activations.
+            self._ceiling = scorer.cost(part) // 2
+            message = f"drgrpo: out of memory, so micro-batches now hold at most {self._ceiling} tokens."
+            warnings.warn(message, UpdateWarning, stacklevel=2)
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _scorer_for(self, rows: Sequence[Row]) -> Scorer:
+        return self._padded
+
+    def _token_budget(self, scorer: Scorer) -> int:
+        if self._budget is not None:
+            budget = self._budget
+        elif self._device.type == "cuda":
+            useful = max(_ENOUGH_TOKENS, scorer.tokens_within(_SMALL_MEMORY))
+            budget = min(useful, scorer.tokens_within(int(free_bytes(self._device) * _USABLE_SHARE)))
+        else:
+            budget = scorer.tokens_within(_CPU_MEMORY)
+        return budget if self._ceiling is None else min(budget, self._ceiling)

@@ -1,0 +1,79 @@
+"""The trained weights and the optimizer's state, on disk. The main rank writes; every rank must call."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from ..distributed import World
+from ..errors import UsageError
+from .lora import has_adapter
+from .optimizer import MOMENTS, MasterOptimizer
+
+STATE_FILE = "update.safetensors"
+FORMAT_VERSION = "1"
+
+
+def save_state(optimizer: MasterOptimizer, world: World, folder: Path) -> None:
+    """One file, the same for any number of ranks, sharded or not."""
+    held = world.gather_objects({name for name in optimizer.masters if optimizer.state_of(name)})
+    tensors = {}
+    for name, master in optimizer.masters.items():
+        state = optimizer.state_of(name)
+        if name not in held[0]:
+            owner = next(rank for rank, names in enumerate(held) if name in names)
+            state = state or {"step": master.new_empty(()), **{key: torch.empty_like(master) for key in MOMENTS}}
+            state = {key: world.broadcast(state[key], owner) for key in ("step", *MOMENTS)}
+        if world.is_main:
+            tensors |= {f"{key}/{name}": value.detach().cpu() for key, value in {"master": master, **state}.items()}
+    if world.is_main:
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            save_file(tensors, folder / STATE_FILE, {"format_version": FORMAT_VERSION})
+        except SafetensorError as error:
+            raise OSError(f"{folder / STATE_FILE} could not be written: {error}") from error
+
+
+@torch.no_grad()
+def load_state(optimizer: MasterOptimizer, folder: Path) -> None:
+    """Nothing changes unless the file fits this model."""
+    path = folder / STATE_FILE
+    try:
+        file = safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise UsageError(f"{path} is missing or damaged ({error}): resume from another checkpoint.") from error
+    with file:
+        if (version := (file.metadata() or {}).get("format_version")) != FORMAT_VERSION:
+            raise UsageError(f"{path} has format {version}, not {FORMAT_VERSION}: use the drgrpo that wrote it.")
+        found = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+        wanted = {
+            f"{key}/{name}": [] if key == "step" else list(master.shape)
+            for name, master in optimizer.masters.items()
+            for key in ("master", "step", *MOMENTS)
+        }
+        if found != wanted:
+            key = min(key for key in found | wanted if found.get(key) != wanted.get(key))
+            raise UsageError(f"{path} does not fit this model, at {key}: resume with the same model and lora_rank.")
+        for name, master in optimizer.masters.items():
+            for key, value in {"master": master, **optimizer.state_of(name)}.items():
+                value.copy_(file.get_tensor(f"{key}/{name}"))
+    optimizer.publish()
+
+
+def save_model(model: Any, masters: dict[str, Tensor], folder: Path, merge_lora: bool) -> None:
+    """Saves a float32 copy made on the CPU, so neither merging nor saving can touch the model in training."""
+    whole = merge_lora or not has_adapter(model)
+    replacements: dict[int, Any] = {id(buffer): buffer.cpu().clone() for buffer in model.buffers()}
+    for name, weight in model.named_parameters():
+        value = masters.get(name, weight).detach()
+        if whole or name in masters:
+            value = value.to("cpu", torch.float32 if value.is_floating_point() else None, copy=True)
+        replacements[id(weight)] = nn.Parameter(value, weight.requires_grad)
+    saved = copy.deepcopy(model, replacements)
+    if merge_lora and has_adapter(saved):
+        saved = saved.merge_and_unload()
+    saved.save_pretrained(folder)

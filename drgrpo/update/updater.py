@@ -1,0 +1,131 @@
+"""One training step after the rollout: score, differentiate, apply."""
+
+import contextlib
+import copy
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from ..batch import Rollout
+from ..config import Config
+from ..distributed import World
+from ..errors import UsageError
+from ..objectives import Objective, k3
+from . import saving
+from .batch import TokenBatch, select_tokens
+from .lora import has_adapter, with_adapter
+from .metrics import GAP, Tally, warn_of_trouble
+from .optimizer import MasterOptimizer
+from .policy import Policy
+
+
+class Updater:
+    """Owns the weights while they train. `model` is cast in place to the working precision, with dropout off."""
+
+    def __init__(self, model: Any, config: Config, world: World) -> None:
+        self.model = with_adapter(model, config).eval()
+        if not any(weight.requires_grad for weight in self.model.parameters()):
+            raise UsageError("The model has no trainable weight: load an adapter with is_trainable=True.")
+        self._config, self._world = config, world
+        epsilon_high = config.epsilon if config.epsilon_high is None else config.epsilon_high
+        self._objective = Objective(config.epsilon, epsilon_high, config.beta, config.importance_cap)
+        self.optimizer = MasterOptimizer(self.model, _working_dtype(config, self.model.device), config, world)
+        self._policy = self._reference = Policy(self.model, config, self.optimizer)
+        if config.beta and not has_adapter(self.model):
+            self._reference = Policy(copy.deepcopy(self.model).requires_grad_(False), config, self.optimizer)
+
+    def step(
+        self,
+        prompt_ids: Sequence[Sequence[int]],
+        rollout: Rollout,
+        advantages: Tensor,
+        learning_rate: float,
+        keep: Tensor | None = None,
+    ) -> dict[str, float]:
+        """Run the inner epochs on this rank's share of the batch, and return metrics over all ranks.
+
+        A row whose `keep` is false gives no gradient and still counts in the divisor. If no row on any rank can give
+        one, the optimizer does not step: neither momentum nor weight decay moves the weights.
+        """
+        batch = select_tokens(prompt_ids, rollout, advantages, keep, self._config, self._world)
+        reference = self._score_reference(batch) if self._config.beta else None
+        tally, old = Tally(self._world), None
+        for _ in range(self._config.num_iterations if batch.teaches else 1):
+            logprobs, entropy = self._differentiate(batch, old, reference)
+            if old is None:
+                old = logprobs
+                self._tally_sampling(tally, batch, old)
+            with record_function("drgrpo.optimizer"):
+                norm = self.optimizer.step(learning_rate) if batch.teaches else logprobs.new_zeros(())
+            tally.mean("grad_norm", norm, self._world.size)
+            self._tally_epoch(tally, batch, logprobs, entropy, old, reference)
+        metrics = tally.read()
+        if self._world.is_main:
+            warn_of_trouble(metrics)
+        return metrics
+
+    def save_state(self, folder: str | os.PathLike[str]) -> None:
+        """Write the masters and AdamW's state. Every rank calls this, and the main one writes."""
+        saving.save_state(self.optimizer, self._world, Path(folder))
+
+    def load_state(self, folder: str | os.PathLike[str]) -> None:
+        """Continue from `save_state`, on any number of ranks. The reference stays the model that this was built on."""
+        saving.load_state(self.optimizer, Path(folder))
+
+    def save_model(self, folder: str | os.PathLike[str], merge_lora: bool = False) -> None:
+        """Write the masters as a float32 transformers model, or as a peft adapter unless `merge_lora`."""
+        if self._world.is_main:
+            saving.save_model(self.model, self.optimizer.masters, Path(folder), merge_lora)
+
+    def _score_reference(self, batch: TokenBatch) -> Tensor:
+        base = self.model.disable_adapter() if has_adapter(self.model) else contextlib.nullcontext()
+        with record_function("drgrpo.scoring"), base:
+            return self._reference.score(batch.rows)[0]
+
+    def _differentiate(self, batch: TokenBatch, old: Tensor | None, reference: Tensor | None) -> tuple[Tensor, Tensor]:
+        def loss_of(span: slice, logprobs: Tensor) -> Tensor:
+            # The first epoch's own scores are the old ones, so they take no pass of their own.
+            before = logprobs.detach() if old is None else old[span]
+            anchor = None if reference is None else reference[span]
+            losses = self._objective.token_losses(logprobs, before, batch.advantages[span], anchor, batch.sampled[span])
+            return (losses * batch.weights[span]).sum()
+
+        return self._policy.differentiate(batch.rows, loss_of) if batch.teaches else self._policy.score(batch.rows)
+
+    def _tally_sampling(self, tally: Tally, batch: TokenBatch, old: Tensor) -> None:
+        gap = (old - batch.sampled).abs()
+        tally.mean(f"{GAP}/mean", gap, batch.tokens_on_all_ranks)
+        tally.maximum(f"{GAP}/max", gap)
+        if self._objective.importance_cap is not None:
+            weights = self._objective.importance_weights(old, batch.sampled)
+            tally.mean("sampling/importance_sampling_ratio/mean", weights, batch.tokens_on_all_ranks)
+            tally.maximum("sampling/importance_sampling_ratio/max", weights)
+
+    def _tally_epoch(
+        self, tally: Tally, batch: TokenBatch, logprobs: Tensor, entropy: Tensor, old: Tensor, reference: Tensor | None
+    ) -> None:
+        losses = self._objective.token_losses(logprobs, old, batch.advantages, reference, batch.sampled)
+        tally.mean("loss", losses * batch.weights, 1)
+        low, high = self._objective.clipped(logprobs, old, batch.advantages)
+        per_token = {
+            "entropy": entropy,
+            "clip_ratio/low_mean": low,
+            "clip_ratio/high_mean": high,
+            "clip_ratio/region_mean": low | high,
+        }
+        if reference is not None:
+            per_token["kl"] = k3(logprobs, reference)
+        for key, values in per_token.items():
+            tally.mean(key, values, batch.tokens_on_all_ranks)
+
+
+def _working_dtype(config: Config, device: torch.device) -> torch.dtype:
+    if config.dtype != "auto":
+        return getattr(torch, config.dtype)
+    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bfloat16 else torch.float32
