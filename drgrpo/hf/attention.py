@@ -1,0 +1,155 @@
+"""Attention modules whose decode step is one op.
+
+A function of transformers' `AttentionInterface` gets q, k and v after RoPE and the cache write, too late to fuse
+them. So each attention module's class is swapped for a subclass, which survives pickling, copying and LoRA.
+"""
+
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import Cache, StaticLayer
+from transformers.models.llama.modeling_llama import LlamaAttention
+from transformers.models.mistral.modeling_mistral import MistralAttention
+from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
+from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
+
+import custom_ops
+
+from ..errors import UsageError
+from .cache import ReusableLayer
+from .switch import NAME, is_on
+
+
+class FusedAttention(nn.Module):
+    """Decodes one token a row on a static cache through `decode_attention`, and is the stock module otherwise."""
+
+    config: Any
+    layer_idx: int
+    head_dim: int
+    scaling: float
+    attention_dropout: float
+    q_proj: nn.Module
+    k_proj: nn.Module
+    v_proj: nn.Module
+    o_proj: nn.Module
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        attention_mask: Tensor | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        # Later releases of transformers say `cache`.
+        cache = kwargs.get("cache", kwargs.get("past_key_values"))
+        if not self._is_fused_step(hidden_states, attention_mask, cache):
+            return super().forward(hidden_states, position_embeddings, attention_mask, *args, **kwargs)
+
+        layer = cache.layers[self.layer_idx]
+        q, k, v = (
+            projection(hidden_states)[:, 0].unflatten(-1, (-1, self.head_dim))
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        q, k = self._normalize(q, k)
+        cos, sin = position_embeddings
+        attended = custom_ops.decode_attention(
+            # Under autocast a norm gives fp32, while v has the dtype to compute in.
+            q.to(v.dtype),
+            k.to(v.dtype),
+            v,
+            cos[:, 0],
+            sin[:, 0],
+            layer.keys,
+            layer.values,
+            layer.cumulative_length,
+            None if attention_mask is None else attention_mask[:, 0, 0],
+            self.scaling,
+        )
+        layer.cumulative_length.add_(1)
+        return self.o_proj(attended.flatten(1).unsqueeze(1)), None
+
+    def _normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        return q, k
+
+    def _is_fused_step(self, hidden_states: Tensor, mask: Tensor | None, cache: Cache | None) -> bool:
+        if cache is None or hidden_states.shape[1] != 1 or self.config._attn_implementation != NAME:
+            return False
+        # The op has neither a gradient nor dropout.
+        if torch.is_grad_enabled() or (self.training and self.attention_dropout > 0):
+            return False
+        if not can_fuse(cache, self.layer_idx) or not cache.layers[self.layer_idx].is_initialized:
+            return False
+        # Nor does it take an additive mask, or one for each head.
+        length = cache.layers[self.layer_idx].keys.shape[2]
+        return mask is None or (mask.dtype == torch.bool and mask.shape[1:] == (1, 1, length))
+
+
+class FusedLlamaAttention(FusedAttention, LlamaAttention):
+    pass
+
+
+class FusedMistralAttention(FusedAttention, MistralAttention):
+    pass
+
+
+class FusedQwen2Attention(FusedAttention, Qwen2Attention):
+    pass
+
+
+class FusedQwen3Attention(FusedAttention, Qwen3Attention):
+    q_norm: nn.Module
+    k_norm: nn.Module
+
+    def _normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        return self.q_norm(q), self.k_norm(k)
+
+
+_FUSED: dict[type, type] = {
+    LlamaAttention: FusedLlamaAttention,
+    MistralAttention: FusedMistralAttention,
+    Qwen2Attention: FusedQwen2Attention,
+    Qwen3Attention: FusedQwen3Attention,
+}
+_STOCK = {fused: stock for stock, fused in _FUSED.items()}
+
+
+def can_fuse(cache: Cache, layer_index: int) -> bool:
+    """Whether a layer of `cache` keeps token i in slot i, on its device. Subclasses that roll or quantize do not."""
+    return (
+        isinstance(cache, Cache)
+        and not cache.offloading
+        and layer_index < len(cache.layers)
+        and type(cache.layers[layer_index]) in (StaticLayer, ReusableLayer)
+    )
+
+
+def implementation_for(model: Any) -> str:
+    """The attention implementation that a model gets when it asks for ours."""
+    family_files = {stock.__module__ for stock in _FUSED}
+    if any(base.__module__ in family_files for base in type(model).__mro__):
+        return NAME
+    architecture = f"{type(model).__name__} ({model.config.model_type})"
+    # Some releases claim SDPA for soft-capped models, and then leave the cap out.
+    if not model._supports_sdpa or getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        raise UsageError(
+            f'attn_implementation="{NAME}" can\'t run {architecture}: SDPA does not express its attention. '
+            'Load it with attn_implementation="eager".'
+        )
+    custom_ops.leave_fast_path(f"only Qwen2, Qwen3, Llama and Mistral are fused, so {architecture} runs through SDPA")
+    # Not our name: some models choose their code by comparing with "sdpa".
+    return "sdpa"
+
+
+def follow_config(model: nn.Module) -> None:
+    """Give each attention module the fused class or the stock one, as its config now asks."""
+    for module in model.modules():
+        old = type(module)
+        if (old in _FUSED or old in _STOCK) and (new := (_FUSED if is_on(module) else _STOCK).get(old)):
+            module.__class__ = new
+            # accelerate's hooks keep the old class's method on the instance, and leave it there when removed.
+            for name in ("forward", "_old_forward"):
+                if getattr(vars(module).get(name), "__func__", None) is old.forward:
+                    setattr(module, name, MethodType(type(module).forward, module))

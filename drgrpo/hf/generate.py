@@ -1,0 +1,74 @@
+"""Where a `generate` call goes: to the engine, to transformers' loop with the op inside, or to that loop as it is."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import GenerationMixin
+
+import custom_ops
+
+from ..errors import UsageError
+from . import attention, loop
+from .call import Call
+
+
+def decode(call: Call, engine_of: Callable[[Any], Any]) -> Any:
+    if torch.compiler.is_compiling():
+        return call.run_stock_loop()
+    if call.config.output_attentions:
+        raise UsageError(
+            'output_attentions needs attention weights, which "drgrpo" never forms. '
+            'Call model.set_attn_implementation("eager") first.'
+        )
+    # The config may have been edited directly.
+    attention.follow_config(call.model)
+
+    if call.has_callers_cache:
+        _check_room(call)
+        return call.run_stock_loop()
+    is_plain = call.config.cache_implementation is None
+    if call.cache is None or not (is_plain or call.config.cache_implementation == "static"):
+        return call.run_stock_loop()
+    if reason := _why_cache_must_stay(call) or (is_plain and loop.why_cache_too_large(call)):
+        if is_plain:
+            _note(call, f"{reason}, so `generate` decodes through SDPA")
+        return call.run_stock_loop()
+    return loop.run(call)
+
+
+def _check_room(call: Call) -> None:
+    """On a GPU the op can't raise without making the host wait, so a caller's cache is checked beforehand."""
+    layers = getattr(call.cache, "layers", ())
+    lengths = [layer.max_cache_len for index, layer in enumerate(layers) if attention.can_fuse(call.cache, index)]
+    if lengths and min(lengths) < call.slots_needed:
+        raise UsageError(
+            f"the cache holds {min(lengths)} tokens a row, but the prompt and the new tokens need {call.slots_needed}. "
+            "Raise its max_cache_len, or lower max_new_tokens."
+        )
+    if not lengths or len(lengths) < len(layers):
+        _note(call, f"the given {type(call.cache).__name__} grows, rolls or moves, so `generate` decodes through SDPA")
+
+
+def _why_cache_must_stay(call: Call) -> str | None:
+    """What depends on the cache that transformers made for this call."""
+    model = call.model
+    if call.config.is_assistant:
+        return "an assistant model's cache is rolled back"
+    if call.config.prefill_chunk_size is not None:
+        return "prefill_chunk_size is set"
+    if call.kwargs.get("synced_gpus"):
+        return "synced_gpus is set"
+    prepare_inputs = getattr(model.prepare_inputs_for_generation, "__func__", None)
+    if prepare_inputs is not GenerationMixin.prepare_inputs_for_generation:
+        return "the model prepares its own inputs, as with prompt tuning"
+    if model._compiled_call_impl is not None or hasattr(model.forward, "_torchdynamo_orig_callable"):
+        return "the model's forward is already compiled"
+    if not any(isinstance(module, attention.FusedAttention) for module in model.modules()):
+        return "the model's attention modules are not the stock ones"
+    return None
+
+
+def _note(call: Call, reason: str) -> None:
+    if call.model.device.type == "cuda":
+        custom_ops.leave_fast_path(reason)
