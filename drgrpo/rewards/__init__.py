@@ -1,0 +1,7 @@
+"""Scores out: the built-in rewards, loading the user's own, and combining several."""
+
+from .builtin import exact_match, format_reward, math_answer
+from .loading import load_reward
+from .scoring import RewardError, Rewards, Scores
+
+__all__ = ["RewardError", "Rewards", "Scores", "exact_match", "format_reward", "load_reward", "math_answer"]

@@ -1,0 +1,57 @@
+"""The rewards that ship. Each takes completions as text or as chat messages, so it works in TRL too."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ..data.table import quote
+from ..errors import UsageError
+from .statements import find_statements, visible_reply
+from .verdict import is_correct, read_gold
+
+Completion = str | Sequence[Mapping[str, Any]]
+
+
+def math_answer(completions: Sequence[Completion], answer: Sequence[Any], **other_columns: Any) -> list[float]:
+    """1.0 where a completion commits to one final answer and it equals the gold one, otherwise 0.0."""
+    return [float(is_correct(text, gold)) for text, gold in _pairs(completions, answer)]
+
+
+def exact_match(completions: Sequence[Completion], answer: Sequence[Any], **other_columns: Any) -> list[float]:
+    """1.0 where the reply, or its only marked answer, is the gold text. Only space at the ends is ignored."""
+    return [
+        float(_gold_text(gold) in (visible_reply(text).strip(), _only_marked_answer(text)))
+        for text, gold in _pairs(completions, answer)
+    ]
+
+
+def format_reward(completions: Sequence[Completion], **other_columns: Any) -> list[float]:
+    """1.0 where the reply marks exactly one answer with `\\boxed{}`, `####` or `<answer>`, right or wrong."""
+    return [float(bool(_only_marked_answer(_text(completion)))) for completion in completions]
+
+
+def _text(completion: Completion) -> str:
+    return completion if isinstance(completion, str) else completion[-1].get("content") or ""
+
+
+def _pairs(completions: Sequence[Completion], answers: Sequence[Any]) -> list[tuple[str, Any]]:
+    if isinstance(completions, str) or isinstance(answers, str) or len(completions) != len(answers):
+        raise UsageError("completions and answer must be lists of one length, with a gold answer for each completion.")
+    return list(zip(map(_text, completions), answers, strict=True))
+
+
+def _only_marked_answer(completion: str) -> str | None:
+    marked = [statement for statement in find_statements(visible_reply(completion)) if statement.kind != "phrase"]
+    return marked[0].text.strip() if len(marked) == 1 else None
+
+
+def _gold_text(answer: Any) -> str:
+    if answer is None or isinstance(answer, list | tuple | dict) or not str(answer).strip():
+        raise UsageError(f"exact_match needs text as the gold answer, not {quote(answer)}.")
+    return str(answer).strip()
+
+
+# What each reward would refuse in the middle of a run, for `Rewards.check` to find before it.
+GOLD_CHECKS: list[tuple[Callable[..., Any], Callable[[Any], object]]] = [
+    (math_answer, read_gold),
+    (exact_match, _gold_text),
+]

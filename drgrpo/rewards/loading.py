@@ -1,0 +1,75 @@
+"""Finds a reward from its name on the command line."""
+
+import hashlib
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..data.table import quote, suggestion
+from ..errors import UsageError
+from .builtin import exact_match, format_reward, math_answer
+
+RewardFunction = Callable[..., Any]
+
+_BUILT_IN: dict[str, RewardFunction] = {
+    "math_answer": math_answer,
+    "exact_match": exact_match,
+    "format_reward": format_reward,
+}
+
+
+def load_reward(name: str) -> RewardFunction:
+    """A built-in reward by its name, or the user's own as `file.py:function` or `package.module:function`."""
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    place, _, attribute = name.rpartition(":")
+    if not (place and attribute.isidentifier()):
+        raise UsageError(
+            f"There is no reward {quote(name, 200)}{suggestion(name, _BUILT_IN)}. "
+            f"Use {', '.join(_BUILT_IN)}, or your own as file.py:function."
+        )
+    is_module = not place.endswith(".py") and all(part.isidentifier() for part in place.split("."))
+    path = Path(place).expanduser().resolve()
+    if not is_module and not path.is_file():
+        raise UsageError(f"There is no file {place} for the reward {attribute}. Check the path.")
+    try:
+        module = importlib.import_module(place) if is_module else _import_file(path)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"Cannot load the reward {name}: {describe_exception(error, str(path))}.") from error
+    function = getattr(module, attribute, None)
+    if not callable(function):
+        functions = [key for key, value in vars(module).items() if callable(value)]
+        raise UsageError(f"{place} has no function {quote(attribute)}{suggestion(attribute, functions)}.")
+    return function
+
+
+def describe_exception(error: BaseException, filename: str | None) -> str:
+    """One line in place of a traceback, with the innermost place in the user's own file."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == filename]
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    message = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(error)[:300].rstrip("."))
+    return f"{type(error).__name__}: {message}{place}"
+
+
+def _import_file(path: Path) -> ModuleType:
+    # Named after its path, so that a file called math.py hides nothing, and two rewards from one file share it.
+    name = "drgrpo_reward_" + hashlib.sha256(bytes(path)).hexdigest()[:12]
+    if name not in sys.modules:
+        loader = importlib.machinery.SourceFileLoader(name, str(path))
+        spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+        assert spec is not None
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # for the modules beside it
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,137 @@
+"""Which number a sentence concludes with, and whether another is offered beside it."""
+
+import re
+from itertools import pairwise
+
+from .notation import plain
+from .quantities import Number, Quantity, find_quantities
+
+SENTENCE_END = re.compile(r"(?<!\bapprox)(?<!\bRs)[.!?]\**+(?=\s|\Z)|\n|。")
+CORRECTION = re.compile(
+    r"\b(?:wait|oops|actually|sorry|mistake|error|wrong|incorrect|correct(?:ion|ed|ing)|rather|i mean|scratch that"
+    r"|no(?=[,.:!])|mis(?:add|count|read|calculat)\w{0,4}|re-?(?:check|comput|calculat|count|do)\w{0,4})\b",
+    re.IGNORECASE,
+)
+_DOUBT = r"\b(?:or(?! rather)|maybe|perhaps|possibly|alternatively|otherwise|(?:could|might|may) (?:also |well )?be)\b"
+DOUBT = re.compile(rf"{_DOUBT}|\b(?:either|options?|guess|possibility|candidates?|alternative)\b", re.IGNORECASE)
+
+_FILLER = r"(?:\W|\b(?:it|that|is|s|be|was|even|about|around|just|else|the|answer|total|[a-z](?= ?=))\b)"
+_OFFERS_NEXT = re.compile(rf"{_DOUBT}{_FILLER}{{0,20}}+\Z", re.IGNORECASE)
+_LEAVES_OPEN = re.compile(r"(?: [a-z]{1,20})?,? \(?or (?:more|less|fewer|higher|lower|greater|above|below)\b")
+_OPENS_WITH = re.compile(r"(?:\W|\b(?:about|approximately|exactly|equal to|[a-z](?= ?=))\b){0,20}+", re.IGNORECASE)
+_BOUND = re.compile(r"\W{0,9}(?:at least|at most|up to|over|under|above|below)\W{0,9}", re.IGNORECASE)
+_LIST_GAP = re.compile(
+    r"°?(?: ?(?!and\b|to\b)(?P<unit>[a-z]{1,20}+))?[ ,;|&/]{0,4}+(?P<word>and |to |through |\.\.\.,? ?)?(?:[a-z] ?= ?)?"
+)
+_UNIT = re.compile(r"°? ?(?!(?:and|or)\b)([a-z]{1,20})")
+_SETTING = re.compile(r"\b(?:on|in|after|by|at|for|during) (?:[a-z]{1,20} )?\Z", re.IGNORECASE)
+_PREPOSITION = r"in|after|over|per|within|during|across|among|between|from|on|out of|every|each|all|than|not|instead of"
+_DETERMINER = r"the|a|an|all|each|every|those|these|his|her|their|its"
+_CIRCUMSTANCE = re.compile(
+    rf"\b(?:(?:{_PREPOSITION})|(?:{_PREPOSITION}|for|of|to|with) (?:{_DETERMINER})(?: (?!total|sum)[a-z]+)?) \Z", re.I
+)
+_ASIDE = re.compile(
+    r"(?:\(|\b(?:after|because|since|when|if|which|given|assuming|including|leaving|by [a-z]+ing)\b"
+    r"|\bto (?:buy|make|get|reach|cover|fill|finish|complete|earn|pay|travel|read)\b)(?P<rest>[^,)]*+)\Z",
+    re.IGNORECASE,
+)
+_VERB = re.compile(r"\b(?:is|are|was|were|be|so|gives?|get)\b|[=:]")
+_GAP = 120  # characters: numbers further apart have nothing to do with each other
+
+
+def stated_number(before: str, statement: str, after: str) -> Number | None:
+    """The number in a marked answer, unless it or the text around it offers another."""
+    statement = re.sub(r"\A- (?=\d)", "-", plain(statement).strip())
+    text, quantities, inside = "", [], []
+    for place, piece in enumerate((plain(before), statement, plain(after))):
+        piece, bold = _without_bold(piece)
+        found = find_quantities(piece, offset=len(text))
+        if place == 1:
+            inside, start, emphasised = found, len(text), [len(text) + position for position in bold]
+        text, quantities = text + piece, quantities + found
+    if not inside or _BOUND.fullmatch(text, start, inside[0].start):
+        return None
+    if _OPENS_WITH.fullmatch(text, start, inside[0].start) and not inside[0].is_calculation:
+        corrected = [b for a, b in pairwise(inside) if CORRECTION.search(text, a.end, b.start)]
+        chosen = corrected[-1] if corrected else inside[0]
+    else:
+        chosen = _conclusion(text, inside, emphasised)
+    return _unless_hedged(text, quantities, chosen)
+
+
+def concluding_number(reply: str) -> Number | None:
+    """With nothing marked: what the last sentence that has a number concludes with."""
+    text = re.sub(r"(?im)^ ?(?:[-*•] |#{1,6} )|\bstep \d+", "", plain(reply))
+    if re.search(r"(?m)^ ?1[.)] ", text):
+        text = re.sub(r"(?m)^ ?\d{1,2}[.)] ", "", text)
+    text, bold = _without_bold(text)
+    if not (quantities := find_quantities(text)):
+        return None
+    start = max((end.end() for end in SENTENCE_END.finditer(text, 0, quantities[-1].start + 1)), default=0)
+    sentence = [quantity for quantity in quantities[:-1] if quantity.start >= start] + quantities[-1:]
+    return _unless_hedged(text, quantities, _conclusion(text, sentence, bold))
+
+
+def _without_bold(text: str) -> tuple[str, set[int]]:
+    """The text, and the positions in it that were bold."""
+    parts, bold, position = text.split("**"), set[int](), 0
+    for index, part in enumerate(parts):
+        if index % 2:
+            bold.update(range(position, position + len(part)))
+        position += len(part)
+    return "".join(parts), bold
+
+
+def _conclusion(text: str, sentence: list[Quantity], bold: "set[int] | list[int]") -> Quantity:
+    """The last number, passing over those that only give circumstances: "$18 in 3 days", "18 (2 each)"."""
+    sentence = [quantity for quantity in sentence if quantity.end - 1 in bold] or sentence
+    chosen = sentence[0]
+    for previous, quantity in pairwise(sentence):
+        gap = text[previous.end : quantity.start][-_GAP:]
+        aside = _ASIDE.search(gap)
+        is_passing = _CIRCUMSTANCE.search(gap) or gap == " of " or (aside and not _VERB.search(aside["rest"]))
+        is_result = quantity.is_calculation and quantity.number and not chosen.is_calculation
+        if is_result or not is_passing or _SETTING.search(text, max(chosen.start - 30, 0), chosen.start):
+            chosen = quantity
+    return chosen
+
+
+def _unless_hedged(text: str, quantities: list[Quantity], chosen: Quantity) -> Number | None:
+    if chosen.number is None or _LEAVES_OPEN.match(text, chosen.end):
+        return None
+    place = quantities.index(chosen)
+    # Outwards in each direction, for as long as the neighbours are alternatives: 17, 18, 18 is still a list.
+    for neighbours in (quantities[place::-1], quantities[place:]):
+        for near, far in pairwise(neighbours):
+            if not _are_alternatives(text, *sorted((near, far), key=lambda quantity: quantity.start), chosen):
+                break
+            if far.number is None or not far.number.matches(chosen.number):
+                return None
+    return chosen.number
+
+
+def _are_alternatives(text: str, first: Quantity, second: Quantity, chosen: Quantity) -> bool:
+    gap = text[first.end : second.start]
+    if len(gap) > _GAP:
+        return False
+    if _OFFERS_NEXT.search(gap):
+        return second.number is not None or not second.is_calculation  # "18, or 9 + 9" explains
+    if first.is_calculation or second.is_calculation:
+        return False
+    if SENTENCE_END.search(gap):
+        return _stands_alone(text, first) and _stands_alone(text, second) and not re.search(r"[\w#]", gap)
+    if gap.strip() == "(":
+        return text.startswith(")", second.end)
+    if not (link := _LIST_GAP.fullmatch(gap)):
+        return False
+    if link["word"]:
+        return link["word"] == "and " or not link["unit"]
+    unit = _UNIT.match(text, second.end)
+    if link["unit"] or (unit and first is chosen):  # "After 3 days, 18 apples" and "18, 4 more than before"
+        return unit is not None and unit[1] == link["unit"]
+    return not (unit and _SETTING.search(text, max(first.start - 30, 0), first.start))  # "On day 3, 18 apples"
+
+
+def _stands_alone(text: str, quantity: Quantity) -> bool:
+    is_first = re.search(r"(?:\A|[\n.#]|\bis|:) ?\Z", text[max(quantity.start - 9, 0) : quantity.start])
+    return bool(is_first and re.match(r" ?(?:[.,\n]|\Z)", text[quantity.end : quantity.end + 3]))

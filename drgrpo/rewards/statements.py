@@ -1,0 +1,122 @@
+"""Finds where a completion marks its answer, and which of several marked answers stands."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+from .prose import CORRECTION, DOUBT, SENTENCE_END
+
+WINDOW = 20_000  # characters read, from the end of a completion
+MAX_STATEMENT = 1_200
+
+_MARKER = re.compile(
+    r"""
+      (?P<box>\\(?:boxed|fbox)\ ?\{)
+    | (?P<tag><answer>)
+    | (?P<hashes>(?<!\#)\#{4}(?!\#))
+    | (?P<phrase>
+        (?<!this\ )(?<!that\ )(?<!your\ )(?<!wrong\ )(?<!previous\ )\b(?:final\ )?answer\b\**+
+        (?:(?:\ to\ [a-z ]{1,30}?)?\ (?:is|(?:should|would|must|will)\ be)\b\**+\ ?:?|\ ?[:=]|(?=\ ?\n))
+      )
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_ENCLOSED = re.compile(r"\\(?:boxed|fbox) ?\{|<answer>", re.IGNORECASE)
+_BRACE = re.compile(r"\\.|[{}]")
+_LEAD_IN = re.compile(r"(?:\s|\*\*(?=\s)|\\\[|\$\$){0,40}+")
+_HEADING = re.compile(r"\**(?:\d{1,2}[.)] \**[A-Za-z]|[A-Za-z]{2,}\b[^\n]*[ :])")
+_WORD = re.compile(r"(?<![\\a-z])[a-z]{2,}")
+_EMPTY_WORDS = {"the", "answer", "is", "it", "so", "and", "also"}
+
+
+@dataclass(frozen=True)
+class Statement:
+    """A marked answer, which is `reply[start:end]`. One that is never closed is empty."""
+
+    kind: Literal["box", "tag", "hashes", "phrase"]
+    start: int
+    end: int
+    text: str
+
+
+def visible_reply(completion: str) -> str:
+    """What follows the thinking. A chat template may have opened the block, so its end is enough."""
+    reply = completion.rpartition("</think>")[2].partition("<think>")[0]
+    if "<think>" in completion.rpartition("</think>")[2]:
+        return ""
+    # Up to the first space goes too, so that the cut never makes a number of another's tail.
+    return reply if len(reply) <= WINDOW else re.sub(r"\A\S*", "", reply[-WINDOW:])
+
+
+def find_statements(reply: str) -> list[Statement]:
+    statements, position = [], 0
+    while marker := _MARKER.search(reply, position):
+        position = marker.end()
+        if statement := _read_statement(reply, marker):
+            statements.append(statement)
+            position = statement.end
+    return statements
+
+
+def _read_statement(reply: str, marker: re.Match[str]) -> Statement | None:
+    """None where the marker is a heading, or only leads up to a box or a tag."""
+    start = marker.end()
+    if marker["box"]:
+        end = _closing_brace(reply, start)
+        return Statement("box", start, end or start + MAX_STATEMENT, reply[start:end] if end else "")
+    if marker["tag"]:
+        text, closed, _ = reply[start : start + MAX_STATEMENT].partition("</answer>")
+        return None if _ENCLOSED.search(text) else Statement("tag", start, start + len(text), text if closed else "")
+
+    lead_in = _LEAD_IN.match(reply, start)
+    start = lead_in.end() if lead_in else start
+    rest = reply[start : start + MAX_STATEMENT]
+    text = rest[: end_.end()] if (end_ := SENTENCE_END.search(rest)) else rest
+    is_numbered_step = re.match(r"1[.)] \**[A-Za-z]", rest) and "\n2" in rest
+    if _ENCLOSED.search(text) or is_numbered_step or (marker["hashes"] and _HEADING.match(rest.partition("\n")[0])):
+        return None
+    # "Answer:" at the very top often opens the working, not the result.
+    is_label = marker["phrase"] and marker[0].lower().strip("*: ") == "answer" and marker.start() < 8
+    if is_label and ("=" in text or re.match(r"\W*[A-Za-z]{2}", text)) and re.search(r"\d", rest[len(text) :]):
+        return None
+    if following := _MARKER.search(text):
+        text = text[: following.start()]
+    text = text.rstrip(". \n")
+    return Statement("hashes" if marker["hashes"] else "phrase", start, start + len(text), text) if text else None
+
+
+def _closing_brace(reply: str, start: int) -> int | None:
+    depth = 1
+    for brace in _BRACE.finditer(reply, start, start + MAX_STATEMENT):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return brace.start()
+    return None
+
+
+def is_hedged(reply: str, statements: list[Statement], differs: Callable[[Statement], bool]) -> bool:
+    """Whether the last statement ends a run of alternatives, of which one `differs` from it."""
+    for later, earlier in pairwise(reversed(statements)):
+        if _supersedes(reply, earlier, later):
+            return False
+        if differs(earlier):
+            return True
+    return False
+
+
+def _supersedes(reply: str, earlier: Statement, later: Statement) -> bool:
+    """A later answer replaces an earlier one after a correction, or in a new sentence that says something new."""
+    gap = reply[earlier.end : later.start].lower().replace("</answer>", "\n")
+    sentences = [sentence for sentence in SENTENCE_END.split(gap) if _words(sentence)] or [""]
+    corrections = [word.end() for word in CORRECTION.finditer(gap)]
+    if corrections:
+        return not DOUBT.search(sentences[-1], max(corrections[-1] - gap.rfind(sentences[-1]), 0))
+    if DOUBT.search(sentences[-1]) or not SENTENCE_END.search(gap):
+        return False
+    return bool(_words(gap) - _words(reply[max(earlier.start - 80, 0) : earlier.start].lower()))
+
+
+def _words(text: str) -> set[str]:
+    return set(_WORD.findall(text)) - _EMPTY_WORDS

@@ -1,0 +1,142 @@
+"""Judges one completion against one gold answer. docs/rewards.md states the rules."""
+
+import functools
+import re
+from typing import Any
+
+from ..data.table import quote
+from ..errors import UsageError
+from . import symbolic
+from .notation import plain
+from .prose import DOUBT, SENTENCE_END, concluding_number, stated_number
+from .quantities import Number, find_quantities
+from .statements import Statement, find_statements, is_hedged, visible_reply
+
+_CONTEXT = 150  # characters on each side of a marked answer in which another may be offered
+_RETRACTION = re.compile(
+    r"\b(?:(?:that|this|which)(?: is|'s| was) (?:wrong|incorrect|not right|not correct)|oops|scratch that|correction:"
+    r"|i made an? (?:mistake|error)|no,? wait|wait,? no|(?:actually|wait|no),? it(?:'s| is| should be))",
+    re.IGNORECASE,
+)
+_PLACEHOLDER = re.compile(r"|n/a|nan|null|tbd|todo|#[a-z/0]+[!?]?|[-?.\s]+", re.IGNORECASE)
+_BEFORE_A_NUMBER = re.compile(r"[*+ ]*(?:[a-z] ?= ?)?", re.IGNORECASE)
+_AFTER_A_NUMBER = re.compile(r"(?:°[CF]?|(?: ?[^\W\d_]{1,20}+[/.]?){0,4})[*. ]*")
+_PROSE = re.compile(r"(?<![\\\w])[A-Za-z]{2,20} [A-Za-z]{2,20}\b")
+_MATH_SPAN = re.compile(r"\$\$?([^$]{1,400}+)\$|\\\((.{1,400}?)\\\)|\\\[(.{1,400}?)\\\]", re.DOTALL)
+
+
+def is_correct(completion: str, answer: Any) -> bool:
+    gold, reply = read_gold(answer), visible_reply(completion)
+    if isinstance(gold, Number):
+        number = final_number(reply)
+        return number is not None and number.matches(gold)
+    expression = final_expression(reply)
+    if not expression:
+        return False
+    if _spelling(expression) == _spelling(gold):
+        return True
+    # To math-verify a word is a product of letters, so "on" would equal "no".
+    return not _is_words(gold) and symbolic.are_equal(gold, expression)
+
+
+def final_number(reply: str) -> Number | None:
+    statements = [s for s in find_statements(reply) if s.kind in ("box", "tag") or re.search(r"\d", s.text)]
+    if not statements:
+        return concluding_number(reply)
+    last = statements[-1]
+    if retraction := _RETRACTION.search(reply, last.end):
+        return concluding_number(reply[retraction.end() :])
+    if last.kind == "box" and re.search(r"\d!", last.text):  # Outside a box it is an exclamation mark.
+        return None
+    before, after = reply[max(last.start - _CONTEXT, 0) : last.start], reply[last.end : last.end + _CONTEXT]
+    before = re.sub(r"(?:\\(?:boxed|fbox) ?\{|<answer>)\Z", " ", before)
+    number = stated_number(before, last.text, after.removeprefix("}") if last.kind == "box" else after)
+
+    def differs(earlier: Statement) -> bool:
+        other = stated_number("", earlier.text, "")
+        return other is not None and number is not None and not other.matches(number)
+
+    return None if is_hedged(reply, statements, differs) else number
+
+
+def final_expression(reply: str) -> str | None:
+    """For a gold answer that is not a number: the marked answer, else the last formula, else the whole reply."""
+    if not (statements := find_statements(reply)):
+        return _formula(reply)
+    last = statements[-1]
+    expression = last.text if last.kind == "box" else _formula(last.text)
+    rest = SENTENCE_END.split(reply[last.end :], maxsplit=1)[0]
+    if not expression or DOUBT.search(rest) or _RETRACTION.search(reply, last.end):
+        return None
+
+    def differs(earlier: Statement) -> bool:
+        return _spelling(_formula(earlier.text) or "") not in ("", _spelling(expression))
+
+    return None if is_hedged(reply, statements, differs) else expression
+
+
+def _formula(text: str) -> str | None:
+    if not (spans := list(_MATH_SPAN.finditer(text))):
+        return text.strip().removesuffix("\\]").strip("*$. \n")
+    if len(spans) > 1:
+        gap = text[spans[-2].end() : spans[-1].start()]
+        if DOUBT.search(SENTENCE_END.split(gap)[-1]) or gap.strip("$, ") in ("", "and"):
+            return None
+    return next(filter(None, spans[-1].groups())).strip()
+
+
+def _spelling(expression: str) -> str:
+    """Equal for two texts that differ only in spacing, style or, if they are words, case."""
+    text = re.sub(r"\\(?:text[a-z]{0,2}|math(?:bf|rm))\{([^{}]*)\}", r"\1", expression)
+    text = re.sub(r"\\(?:left|right)\b|\\[,;! ]|\$", "", text).replace("\\dfrac", "\\frac").strip()
+    return "".join((text.strip("()").casefold() if _is_words(text) else text).split())
+
+
+def _is_words(text: str) -> bool:
+    """Such as Paris, or the (B) of a multiple choice. Two small letters may be a product, but for the common words."""
+    match = re.fullmatch(r"(?:\\text[a-z]{0,2}\{)?\(?([^\W\d_]++(?:[ '][^\W\d_]++)*+)\)?\}?", text)
+    return match is not None and not (re.fullmatch("[a-z]{1,2}", match[1]) and match[1] not in ("no", "on", *"abcde"))
+
+
+def read_gold(answer: Any) -> Number | str:
+    """A number, or else the text of a formula or a word."""
+    if answer is None or isinstance(answer, list | tuple | dict) or (gold := _read_gold(str(answer).strip())) is None:
+        raise UsageError(
+            f"math_answer cannot read the gold answer {quote(answer)}. "
+            "Give a number, a formula, or a solution that ends in #### or \\boxed{}; or use another reward."
+        )
+    if isinstance(gold, str) and not _is_words(gold):
+        symbolic.require_math_verify(gold)
+    return gold
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_gold(text: str) -> Number | str | None:
+    solution = visible_reply(text)
+    statements = find_statements(solution)
+    # In a worked solution a phrase such as "the answer is" gives way to a box or to ####.
+    if marked := [statement for statement in statements if statement.kind != "phrase"] or statements:
+        last = marked[-1]
+        text = last.text.strip() if last.kind == "box" else _formula(last.text) or last.text
+    if _PLACEHOLDER.fullmatch(text):
+        return None
+    if number := _bare_number(text):
+        return number
+    if _PROSE.search(text) and not _is_words(text) and not (marked and marked[-1].kind == "box"):
+        if not _MATH_SPAN.search(text) or "\\" not in text:
+            return concluding_number(text)
+        text = _formula(text) or ""
+        return _bare_number(text) or text or None
+    is_readable = len(text) <= symbolic.MAX_LENGTH and (len(text.split()) <= 5 or not _is_words(text))
+    return text.strip("$") if is_readable else None
+
+
+def _bare_number(text: str) -> Number | None:
+    """The number, if the text is one with at most a unit."""
+    if len(text) > 2000:
+        return None
+    text = re.sub(r"\A- (?=\d)", "-", plain(text).strip())
+    match find_quantities(text):
+        case [only] if _BEFORE_A_NUMBER.fullmatch(text, 0, only.start) and _AFTER_A_NUMBER.fullmatch(text, only.end):
+            return only.number
+    return None
