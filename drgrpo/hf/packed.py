@@ -1,11 +1,28 @@
-"""A model's own decoder layers, run over packed sequences."""
+"""A model's own decoder layers, run over packed prompts and completions. The model itself is left as it is."""
 
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_utils import AttentionInterface
 
 from ..errors import UsageError
+from .segments import FlashLayout, Layout, MaskedLayout, Segment, gather, has_flash, to_device, varying
+
+_ARCHITECTURES = {
+    f"transformers.models.{name.lower()}.modeling_{name.lower()}.{name}ForCausalLM"
+    for name in ("Llama", "Mistral", "Qwen2", "Qwen3")
+}
+_ATTENTION_NAME = "drgrpo_packed"
+# Inductor decides on this fusion by the number of tokens, and compiles again when that crosses its threshold.
+_INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 
 def without_peft(model: Any) -> Any:
@@ -15,7 +32,117 @@ def without_peft(model: Any) -> Any:
 
 def decoder_blocks(model: nn.Module) -> list[nn.Module]:
     """The modules that gradient checkpointing recomputes."""
-    blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    blocks: list[nn.Module] = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     if not blocks:
         raise UsageError(f"{type(model).__name__} has no layers to checkpoint: turn gradient_checkpointing off.")
     return blocks
+
+
+def why_not_packable(model: Any) -> str | None:
+    base = without_peft(model)
+    if f"{type(base).__module__}.{type(base).__name__}" not in _ARCHITECTURES:
+        return f"only Qwen2, Qwen3, Llama and Mistral are packed, not {type(base).__name__}"
+    if type(base.lm_head) is not nn.Linear or base.lm_head.bias is not None:
+        return "the output layer has an adapter or a bias"
+    if base is not model and any(
+        adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None)
+        for adapter in model.peft_config.values()
+    ):
+        return "the adapter reads or extends the prompt"
+    if any("forward" in vars(module) for layer in base.model.layers for module in (layer, layer.self_attn)):
+        return "another library has replaced the layers' forward"
+    return None
+
+
+class PackedDecoder:
+    """The model between its embedding and its head."""
+
+    def __init__(self, model: Any, compiled: bool, checkpointing: bool) -> None:
+        base = without_peft(model)
+        self.config, self.embedding, self.head = base.config, base.model.embed_tokens, base.lm_head
+        self._rotary, self._norm = base.model.rotary_emb, base.model.norm
+        AttentionInterface.register(_ATTENTION_NAME, _attention)
+        config = copy.deepcopy(base.config)
+        config._attn_implementation = _ATTENTION_NAME
+        self._layers = [_twin(layer, config) for layer in base.model.layers[: config.num_hidden_layers]]
+        self._head_size = self._layers[0].self_attn.head_dim
+        self._compiled, self._checkpointing = compiled, checkpointing
+
+    @property
+    def window(self) -> int | None:
+        """The longest sequence that no sliding window cuts, if there is a window."""
+        slides = "sliding_attention" in (getattr(self.config, "layer_types", None) or ["sliding_attention"])
+        return getattr(self.config, "sliding_window", None) if slides else None
+
+    @property
+    def bytes_per_token(self) -> int:
+        """About what a token holds at the peak of a forward and backward pass."""
+        hidden, mlp, weight = self.config.hidden_size, self.config.intermediate_size, self.head.weight
+        heads = self.config.num_attention_heads
+        flash = has_flash(weight.device, weight.dtype, self._head_size)
+        attention = self._head_size * (2 * heads + 4 * self.config.num_key_value_heads if flash else 8 * heads)
+        layer = attention + (2 * mlp + 2 * hidden if self._compiled else 4 * mlp + 10 * hidden)
+        kept = len(self._layers) * (hidden if self._checkpointing else layer)
+        return (kept + 3 * layer) * weight.itemsize
+
+    def __call__(self, embedded: Tensor, segments: Sequence[Segment], wanted: np.ndarray) -> Tensor:
+        """Final hidden states at the places `wanted`, from the embeddings [tokens, hidden] that `segments` cover."""
+        device = embedded.device
+        layout = (FlashLayout if has_flash(device, embedded.dtype, self._head_size) else MaskedLayout)(segments, device)
+        positions = np.concatenate([len(segment.prefix) + np.arange(len(segment.own)) for segment in segments])
+        cos, sin = (varying(x.contiguous(), 1) for x in self._rotary(embedded, to_device(positions[None], device)))
+
+        run_layer, read_out = _compiled_steps() if self._compiled else (_run_layer, _read_out)
+        if self._checkpointing and torch.is_grad_enabled():
+            run_layer = functools.partial(checkpoint, run_layer, use_reentrant=False, preserve_rng_state=False)
+        hidden = embedded
+        with _compiler_settings() if self._compiled else contextlib.nullcontext():
+            for layer in self._layers:
+                hidden = run_layer(layer, varying(hidden, 0), cos, sin, layout)
+            return read_out(self._norm, varying(hidden, 0), to_device(wanted, device))
+
+
+def _twin(layer: Any, config: Any) -> Any:
+    """A layer with the same weights and adapters, whose attention follows `config`."""
+    twin, attention = copy.copy(layer), copy.copy(layer.self_attn)
+    attention.config = config
+    twin._modules = layer._modules | {"self_attn": attention}
+    twin.gradient_checkpointing = False
+    return twin
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, layout: Layout, *, scaling: float, **_: Any
+) -> tuple[Tensor, None]:
+    """transformers hands a layer's mask to this function unread, so the layout travels in its place."""
+    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    return layout.attend(query, key, value, scaling).unsqueeze(0), None
+
+
+def _run_layer(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor, layout: Layout) -> Tensor:
+    # The copy is free once compiled, and keeps the result from being a view, which costs host time at every call.
+    return layer.forward(hidden.unsqueeze(0), attention_mask=layout, position_embeddings=(cos, sin)).squeeze(0).clone()
+
+
+def _read_out(norm: nn.Module, hidden: Tensor, wanted: Tensor) -> Tensor:
+    return gather(norm(hidden), wanted)
+
+
+@functools.cache
+def _compiled_steps() -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    """Weights are inputs of the graph, so one graph serves every layer."""
+    compile = functools.partial(torch.compile, fullgraph=True, options=_INDUCTOR_OPTIONS)
+    return compile(_run_layer), compile(_read_out)
+
+
+@contextlib.contextmanager
+def _compiler_settings() -> Iterator[None]:
+    import torch._functorch.config
+
+    with (
+        # Every model in the process shares the two functions, and takes a graph to train and one for its reference.
+        torch._dynamo.config.patch(recompile_limit=256),
+        # The norms' and SwiGLU's results are cheap to recompute, and a third of what a layer would keep.
+        torch._functorch.config.patch(ban_recompute_materialized_backward=False),
+    ):
+        yield

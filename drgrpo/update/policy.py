@@ -8,13 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from custom_ops.backends import leave_fast_path, triton_or_torch
+
 from ..config import Config
+from ..hf.packed import PackedDecoder, why_not_packable
 from .metrics import UpdateWarning
 from .microbatches import Row, free_bytes, split
 from .optimizer import MasterOptimizer
+from .packed import PackedScorer
 from .padded import LossOf, PaddedScorer
 
-Scorer = PaddedScorer
+Scorer = PackedScorer | PaddedScorer
 Scores = tuple[Tensor, Tensor]
 """The log-probability of each completion token, and the entropy of the distribution that it came from."""
 
@@ -35,6 +39,17 @@ class Policy:
         self._budget = config.micro_batch_tokens
         self._ceiling: int | None = None
         self._padded = PaddedScorer(model, config.temperature, config.gradient_checkpointing)
+        self._packed: PackedScorer | None = None
+        if config.implementation == "stock":
+            return
+        if reason := why_not_packable(model):
+            _report_padding(reason)
+            return
+        compiled = self._device.type == "cuda" if config.compile_layers is None else config.compile_layers
+        if compiled and self._device.type == "cuda" and triton_or_torch(self._device) == "torch":
+            compiled = False
+        decoder = PackedDecoder(model, compiled, config.gradient_checkpointing)
+        self._packed = PackedScorer(decoder, config.temperature, optimizer)
 
     def score(self, rows: Sequence[Row]) -> Scores:
         """With no gradient."""
@@ -83,7 +98,13 @@ class Policy:
             torch.cuda.empty_cache()
 
     def _scorer_for(self, rows: Sequence[Row]) -> Scorer:
-        return self._padded
+        if self._packed is None:
+            return self._padded
+        window = self._packed.decoder.window
+        if window is not None and any(row.length - 1 > window for row in rows):
+            _report_padding(f"a row is longer than the sliding window of {window} tokens")
+            return self._padded
+        return self._packed
 
     def _token_budget(self, scorer: Scorer) -> int:
         if self._budget is not None:
@@ -94,3 +115,7 @@ class Policy:
         else:
             budget = scorer.tokens_within(_CPU_MEMORY)
         return budget if self._ceiling is None else min(budget, self._ceiling)
+
+
+def _report_padding(reason: str) -> None:
+    leave_fast_path(f"{reason}, so the update runs on padded rows")

@@ -1,0 +1,120 @@
+"""Attention over a packed run of prompts and completions, in which each prompt occurs once.
+
+A segment is a prompt or a completion. A completion's keys are gathered as its prompt's followed by its own, and the
+causal mask is aligned at the last key. So one softmax sees both, and autograd sums the prompt's gradient over the group.
+"""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+
+# torch 2.11 takes fewer KV heads unasked, and has no such argument.
+_GROUPED_QUERIES = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+@dataclass(frozen=True)
+class Segment:
+    own: range
+    """Its places in the packed run."""
+    prefix: range = range(0)
+    """The places of the tokens that come before it."""
+
+    def keys(self) -> np.ndarray:
+        return np.concatenate([np.arange(part.start, part.stop) for part in (self.prefix, self.own)])
+
+
+def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+    """Without waiting for the device's queue, and with every size marked as one that compiled code must not fix."""
+    tensor = torch.from_numpy(np.ascontiguousarray(values))
+    if device.type == "cuda":
+        tensor = tensor.pin_memory().to(device, non_blocking=True)
+    return varying(tensor, *range(tensor.ndim))
+
+
+def varying(tensor: Tensor, *dimensions: int) -> Tensor:
+    torch._dynamo.maybe_mark_dynamic(tensor, dimensions)
+    return tensor
+
+
+class FlashLayout:
+    """For FlashAttention's variable-length kernels: a GPU, and half precision."""
+
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        keys = [segment.keys() for segment in segments]
+        query_counts, key_counts = [len(segment.own) for segment in segments], [len(each) for each in keys]
+        self.keys = to_device(np.concatenate(keys), device)
+        self.query_starts = to_device(np.cumsum([0, *query_counts], dtype=np.int32), device)
+        self.key_starts = to_device(np.cumsum([0, *key_counts], dtype=np.int32), device)
+        # Only its shape is read: as Python ints, these bounds would be compiled in.
+        bounds = (_width(query_counts), _width(key_counts), 0)
+        self.longest = varying(torch.empty(bounds, device=device), 0, 1)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """All are [tokens, heads, size]."""
+        return varlen_attn(  # type: ignore[return-value]
+            query.contiguous(),
+            gather(key, self.keys),
+            gather(value, self.keys),
+            self.query_starts,
+            self.key_starts,
+            self.longest.shape[0],
+            self.longest.shape[1],
+            scale=scale,
+            window_size=(-1, 0),
+            **_GROUPED_QUERIES,  # type: ignore[arg-type]
+        )
+
+
+class MaskedLayout:
+    """For SDPA, anywhere: segments are padded to one length inside the attention, and only there."""
+
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        query_counts = np.array([len(segment.own) for segment in segments])
+        prefix_counts = np.array([len(segment.prefix) for segment in segments])
+        queries, keys = np.arange(_width(query_counts)), np.arange(_width(query_counts + prefix_counts))
+        # Padding repeats real tokens. Causality hides such keys from real queries, and such queries are dropped.
+        self.queries = to_device(np.stack([np.resize(segment.own, len(queries)) for segment in segments]), device)
+        self.keys = to_device(np.stack([np.resize(segment.keys(), len(keys)) for segment in segments]), device)
+        self.visible = to_device(keys <= queries[:, None] + prefix_counts[:, None, None], device)
+        self.real = to_device(np.flatnonzero(queries < query_counts[:, None]), device)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """All are [tokens, heads, size]."""
+        # A GPU's masked kernel does not take fewer KV heads.
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+        query, key, value = (
+            gather(x, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
+            for x, places in ((query, self.queries), (key, self.keys), (value, self.keys))
+        )
+        attended = scaled_dot_product_attention(query, key, value, self.visible[:, None], scale=scale)
+        return attended.transpose(1, 2).flatten(0, 1).index_select(0, self.real)
+
+
+Layout = FlashLayout | MaskedLayout
+
+
+def has_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    return (
+        device.type == "cuda"
+        and dtype in (torch.bfloat16, torch.float16)
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+        and head_size % 8 == 0
+        and head_size <= 192
+    )
+
+
+def gather(values: Tensor, places: Tensor) -> Tensor:
+    """Through float32, in which the backward pass then sums over repeated places."""
+    return values.float().index_select(0, places).to(values.dtype)
+
+
+def _width(counts: Sequence[int] | np.ndarray) -> int:
+    """Sizes of 1, and masks that are not aligned, would each be compiled apart."""
+    return -(-int(max(counts)) // 8) * 8
