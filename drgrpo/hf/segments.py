@@ -1,7 +1,7 @@
 """Attention over a packed run of prompts and completions, in which each prompt occurs once.
 
 A segment is a prompt or a completion. A completion's keys are gathered as its prompt's followed by its own, and the
-causal mask is aligned at the last key. So one softmax sees both, and autograd sums the prompt's gradient over the group.
+causal mask is aligned at the last key. So one softmax sees both, and autograd sums the prompt's gradient.
 """
 
 import inspect

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 import torch
+from transformers import GPT2Config, GPT2LMHeadModel
 
 from drgrpo.batch import Rollout
 from drgrpo.config import Config
 from drgrpo.distributed import World
 from drgrpo.objectives import advantages
 from drgrpo.update import Updater
-from tests.models import EOS, PAD
+from tests.models import EOS, PAD, tiny_model
 
 LIMIT = 9
 PROMPT_LENGTHS = [5, 1, 11, 3]
@@ -17,6 +18,16 @@ PROMPT_LENGTHS = [5, 1, 11, 3]
 LENGTHS = [[1, LIMIT, 4], [6, 2, LIMIT], [3, 1, 7], [1, 1, 1]]
 # The third group has no contrast.
 REWARDS = [[1.0, 0.0, 0.0], [0.0, 1.0, 0.5], [0.1, 0.1, 0.1], [1.0, 0.0, 1.0]]
+
+
+def small_model(family="qwen2", **overrides):
+    if family != "gpt2":
+        return tiny_model(family, **{"hidden_size": 48, "tie_word_embeddings": family == "qwen2"} | overrides)
+    # Learned positions, and dropout that is on until someone turns it off.
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        shape = {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 32, "initializer_range": 0.1}
+        return GPT2LMHeadModel(GPT2Config(vocab_size=97, bos_token_id=EOS, eos_token_id=EOS, **shape)).eval()
 
 
 @dataclass
@@ -61,6 +72,23 @@ def logprobs_alone(model, prompt, completion, temperature=1.0):
     ids = torch.tensor([prompt + completion], device=model.device)
     logits = model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[0, len(prompt) - 1 : -1]
     return (logits.float() / temperature).log_softmax(-1)[range(len(completion)), completion]
+
+
+def backward_by_hand(model, batch, old=None, reference=None, beta=0.0, low=0.2, high=0.2, temperature=1.0):
+    """Dr. GRPO, a row at a time. Returns the loss, each row's log-probabilities and the gradients."""
+    model.zero_grad()
+    scores = [logprobs_alone(model, *row, temperature) for row in batch.rows()]
+    loss = 0
+    for index, (new, advantage) in enumerate(zip(scores, batch.advantages.tolist(), strict=True)):
+        ratio = (new - (new.detach() if old is None else old[index])).exp()
+        loss -= advantage * (ratio.clamp(max=1 + high) if advantage > 0 else ratio.clamp(min=1 - low)).sum()
+        if beta:
+            gap = logprobs_alone(reference, *batch.rows()[index], temperature).detach() - new
+            loss += beta * (gap.exp() - gap - 1).sum()
+    loss = loss / (len(scores) * LIMIT)
+    loss.backward()
+    found = {name: weight.grad.clone() for name, weight in model.named_parameters() if weight.requires_grad}
+    return loss.item(), [each.detach() for each in scores], found
 
 
 def make_updater(model, world=None, **settings):
