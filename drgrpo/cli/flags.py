@@ -1,0 +1,116 @@
+"""Flags made from the fields of `Config`, and a `Config` made from a recipe and flags."""
+
+import argparse
+import difflib
+from collections.abc import Collection, Sequence
+from dataclasses import Field, fields
+from pathlib import Path
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from ..config import Config, split_optional
+from ..errors import UsageError
+from ..recipes import RECIPES, read_settings
+from ..run.folder import saved_settings
+from ..terminal import remark
+
+_METAVARS = {int: "N", float: "X", str: "TEXT"}
+# The heading that each section of `Config` gets in the help, by its first field.
+_HEADINGS = {
+    "model": "model",
+    "train_data": "data",
+    "reward": "rewards",
+    "prompts_per_step": "sampling",
+    "loss_type": "objective",
+    "learning_rate": "optimizer",
+    "micro_batch_tokens": "memory and speed",
+    "max_steps": "budget",
+    "eval_size": "evaluation",
+    "output_dir": "run",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    """Answers a mistake in one line, and a misspelt flag with the near one."""
+
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would be ambiguous once a flag is added.
+        super().__init__(allow_abbrev=False, **options)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        known, unknown = super().parse_known_args(args, namespace)
+        if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
+            near = difflib.get_close_matches(flags[0], self._option_string_actions, n=1)
+            if near:
+                raise UsageError(f"unknown flag {flags[0]}: did you mean {near[0]}?")
+        if unknown:
+            self.error(f"unexpected {' '.join(unknown)}")
+        return known, unknown
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}: see `{self.prog} --help`")
+
+
+def add_recipe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "recipe", nargs="?", metavar="RECIPE", help=f"{', '.join(RECIPES)} or FILE.toml; flags override it"
+    )
+
+
+def add_settings(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:
+    """A flag for each named field of `Config`, or for all of them under headings."""
+    group: Any = parser
+    for setting in fields(Config):
+        if names is None and setting.name in _HEADINGS:
+            group = parser.add_argument_group(_HEADINGS[setting.name])
+        if names is None or setting.name in names:
+            _add_flag(group, setting)
+
+
+def config_from(arguments: argparse.Namespace) -> Config:
+    """Flags over the recipe's keys. A run that is resumed without a recipe supplies its own."""
+    flags = {field.name: getattr(arguments, field.name) for field in fields(Config) if hasattr(arguments, field.name)}
+    recipe, base = getattr(arguments, "recipe", None), {}
+    if recipe:
+        base = read_settings(recipe)
+    elif flags.get("resume") and flags.get("output_dir"):
+        base = saved_settings(Path(flags["output_dir"]).expanduser())
+    if "reward" in flags and tuple(flags["reward"]) != tuple(base.get("reward", ())):
+        base.pop("reward_weights", None)
+    has_own_data = flags.get("train_data", base.get("train_data")) != base.get("train_data")
+    if recipe in RECIPES and has_own_data and "train_data" in flags and "eval_data" not in flags:
+        remark(f"note: the recipe's eval_data ({base.pop('eval_data')}) goes with its train_data, so it is not used")
+    return Config.from_dict(base | flags)
+
+
+def _add_flag(group: Any, setting: Field[Any]) -> None:
+    kind, optional = split_optional(setting.type)
+    flag = "--" + setting.name.replace("_", "-")
+    options: dict[str, Any] = {"dest": setting.name, "default": argparse.SUPPRESS}
+    if kind is bool:
+        group.add_argument(f"--no-{flag[2:]}", action="store_false", help=argparse.SUPPRESS, **options)
+        group.add_argument(flag, action="store_true", help=_help(setting), **options)
+        return
+    if get_origin(kind) is Sequence:
+        kind, optional = get_args(kind)[0], False
+        options |= {"nargs": "*", "action": "extend"}
+    if get_origin(kind) is Literal:
+        options["metavar"] = "|".join(get_args(kind))
+    else:
+        options |= {"metavar": _METAVARS[kind], "type": _or_none(kind) if optional else kind}
+    group.add_argument(flag, help=_help(setting), **options)
+
+
+def _help(setting: Field[Any]) -> str:
+    default = " ".join(setting.default) if isinstance(setting.default, tuple) else setting.default
+    shown = "" if default is None or default is False or default == "" else f" (default: {default})"
+    return (setting.metadata["help"] + shown).replace("%", "%%")
+
+
+def _or_none(kind: type) -> Any:
+    """`none` takes back what a recipe has set."""
+
+    def parse(text: str) -> Any:
+        return None if text == "none" else kind(text)
+
+    parse.__name__ = kind.__name__  # argparse names the type by it
+    return parse

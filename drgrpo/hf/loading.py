@@ -1,0 +1,86 @@
+"""Models and tokenizers by name or folder, with a one-line error for each way that fails."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PretrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    logging,
+)
+
+from ..errors import UsageError
+
+
+def load_config(name: str) -> PretrainedConfig:
+    """Reads no weights, so it is the quick way to learn that a model can't be reached."""
+    base = _adapter_base(name) or name
+    if base.startswith(("/", ".", "~")) and not Path(base).is_dir():
+        raise UsageError(f"model {base!r} is not a folder: give one that save_pretrained wrote, or a hub name")
+    with _explained(f"can't load model {base!r}", "check the name, the network and your login, or give a local folder"):
+        return AutoConfig.from_pretrained(base, trust_remote_code=False)
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    fix = "save one in the model's folder, or pass processing_class"
+    if not name:
+        raise UsageError("the model was not loaded by name, so its tokenizer can't be found: pass processing_class")
+    if not (Path(name) / "tokenizer_config.json").is_file():
+        name = _adapter_base(name) or name
+    with _explained(f"can't load a tokenizer from {name!r}", fix):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # Given no vocabulary file, transformers builds a tokenizer that knows its special tokens alone.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UsageError(f"{name!r} has no tokenizer: {fix}")
+    return tokenizer
+
+
+def load_model(name: str) -> PreTrainedModel:
+    """On the CPU, in the checkpoint's precision. A LoRA adapter's folder gives a trainable `PeftModel`."""
+    base = _adapter_base(name)
+    with _explained(f"can't load the weights of {base or name!r}", "give a complete causal language model"):
+        model = AutoModelForCausalLM.from_pretrained(base or name, dtype="auto", trust_remote_code=False)
+    if base is None:
+        return model
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(model, name, is_trainable=True)
+
+
+def check_positions(config: PretrainedConfig, length: int) -> None:
+    """A table of learned positions has an end. Rotary positions have no hard one."""
+    config = config.get_text_config()
+    limit = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+    if limit and length > limit:
+        raise UsageError(
+            f"the longest prompt and a completion make {length} tokens, and the model has {limit} positions:"
+            " lower max_prompt_length or max_completion_length"
+        )
+
+
+def hide_progress_bars() -> None:
+    logging.disable_progress_bar()
+
+
+def _adapter_base(name: str) -> str | None:
+    adapter = Path(name) / "adapter_config.json"
+    if not adapter.is_file():
+        return None
+    if base := json.loads(adapter.read_text(encoding="utf-8")).get("base_model_name_or_path"):
+        return base
+    raise UsageError(f"{adapter} names no base model: set its base_model_name_or_path")
+
+
+@contextmanager
+def _explained(failure: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise UsageError(f"{failure} ({cause}): {fix}") from error

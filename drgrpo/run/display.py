@@ -1,0 +1,92 @@
+"""A run on the screen: live on a terminal, a flushed line a step when piped."""
+
+import sys
+from typing import Any, Self
+
+from rich.columns import Columns
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from ..terminal import say
+
+_SHOWN = {
+    "reward": "reward {:.3f}",
+    "frac_reward_zero_std": "no contrast {:.0%}",
+    "completions/mean_length": "length {:.1f}",
+    "completions/clipped_ratio": "truncated {:.0%}",
+    "kl": "KL {:.2g}",
+    "entropy": "entropy {:.3f}",
+    "clip_ratio/region_mean": "clipped {:.1%}",
+    "grad_norm": "grad norm {:.3g}",
+    "rollout_time": "rollout {:.2f} s",
+    "update_time": "update {:.2f} s",
+    "tokens_per_second": "{:,.0f} tokens/s",
+    "peak_memory_gib": "memory {:.1f} GiB",
+}
+
+
+def describe_evaluation(record: dict[str, Any]) -> str:
+    low, high = record["greedy_interval"]
+    parts = [
+        f"greedy accuracy {record['greedy_accuracy']:.1%} (95% interval {low:.1%} to {high:.1%},"
+        f" {record['prompts']:,} prompts)"
+    ]
+    if samples := record.get("samples"):
+        parts.append(f"sampled accuracy {record['sampled_accuracy']:.1%}")
+        parts.append(f"pass@{samples} {record[f'pass@{samples}']:.1%}")
+    return ", ".join(parts)
+
+
+def describe_summary(summary: dict[str, Any]) -> list[str]:
+    lines = [f"Trained to step {summary['step']} in {summary['train_time']:.0f} s."]
+    if before := summary["before"]:
+        after = summary["after"]
+        chance = "within noise" if after["p_value"] >= 0.05 else "beyond noise"
+        lines += [
+            f"Before: {describe_evaluation(before)}",
+            f"After:  {describe_evaluation(after)}",
+            f"Greedy: {after['fixed']} fixed, {after['broken']} broken, {chance} (paired p = {after['p_value']:.2g})",
+        ]
+    return [*lines, f"The model is in {summary['model']}"]
+
+
+class Display:
+    """While it is live, whatever is printed appears above it."""
+
+    def __init__(self, *, silent: bool = False) -> None:
+        self._silent = silent
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+        console = Console()
+        self._bar = Progress(*columns, console=console)
+        self._task = self._bar.add_task("starting", total=1)
+        self._figures: list[str] = []
+        interactive = not silent and sys.stdout.isatty() and console.is_interactive
+        self._live = Live(console=console, get_renderable=self._render, transient=True) if interactive else None
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def activity(self, name: str, share: float) -> None:
+        # The bar's clock stops for good at 100%.
+        self._bar.update(self._task, description=name, completed=min(share, 0.999))
+
+    def step(self, metrics: dict[str, Any], share: float) -> None:
+        self._figures = [form.format(metrics[key]) for key, form in _SHOWN.items() if metrics.get(key) is not None]
+        self.activity(f"step {metrics['step']}", share)
+        if not self._live:
+            self.line(" | ".join([f"step {metrics['step']} ({share:.0%})", *self._figures]))
+
+    def line(self, text: str) -> None:
+        if not self._silent:
+            say(text)
+
+    def _render(self) -> Group:
+        return Group(self._bar, Columns(map(Text, self._figures), width=19))

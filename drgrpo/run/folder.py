@@ -1,0 +1,137 @@
+"""Who may write to a run's folder: one process, and only into an empty folder or the run that it continues."""
+
+import itertools
+import json
+import platform
+import time
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from .. import __version__
+from ..config import Config
+from ..errors import UsageError
+from ..terminal import remark
+from .files import discard, is_draft, read_record, to_json, write_record
+
+CONFIG = "config.json"
+SUMMARY = "summary.json"
+_LOCK = ".lock"
+_PACKAGES = ("torch", "transformers", "tokenizers", "peft", "datasets", "triton", "nvidia-cutlass-dsl", "math-verify")
+
+# What may differ when a run is resumed: its budget, its reporting, how it fits in memory, where the data lies,
+# and the rewards, since a failing one is a reason to resume.
+_MAY_CHANGE = frozenset(
+    {"max_steps", "max_minutes", "max_sampled_tokens"}
+    | {"output_dir", "resume", "save_steps", "save_total_limit", "save_merged"}
+    | {"eval_steps", "eval_samples", "completions_steps", "report_to"}
+    | {"micro_batch_tokens", "gradient_checkpointing", "compile_layers", "shard_optimizer"}
+    | {"train_data", "eval_data", "reward", "reward_weights"}
+)
+
+
+def saved_settings(folder: Path) -> dict[str, Any]:
+    """Those of the run in `folder`, or none if it holds no run."""
+    return read_record(folder / CONFIG)["config"] if _is_run(folder) else {}
+
+
+def check_folder(config: Config, data: dict[str, Any]) -> None:
+    """Raise what `RunFolder` would, but write nothing: for use before the model loads."""
+    if config.output_dir is None:
+        return
+    path = Path(config.output_dir).expanduser()
+    if (path / _LOCK).is_file():
+        _lock(path).release()
+    _check_content(path, config, data)
+
+
+class RunFolder:
+    """Holds a run's folder until `release`, or until the process dies."""
+
+    def __init__(self, config: Config, data: dict[str, Any], setting: dict[str, Any]) -> None:
+        """`data` identifies the prompts, and `setting` says what the run is on."""
+        check_folder(config, data)
+        self.path = _new_folder() if config.output_dir is None else Path(config.output_dir).expanduser()
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._lock = _lock(self.path)
+        try:
+            _check_content(self.path, config, data)  # Another run may have come and gone since the first look.
+            for leftover in filter(is_draft, self.path.iterdir()):
+                discard(leftover)
+        except BaseException:
+            self.release()
+            raise
+        self._record = {"config": asdict(config), "data": data, **setting, "versions": _versions()}
+
+    def begin(self) -> None:
+        """Nothing of an earlier attempt changes before this."""
+        if _is_run(self.path):
+            before, now = read_record(self.path / CONFIG)["rewards"], self._record["rewards"]
+            if before != now:
+                remark(f"warning: the rewards were {before} and are now {now}, so earlier figures are not comparable")
+        write_record(self.path / CONFIG, self._record)
+        discard(self.path / SUMMARY)
+
+    def release(self) -> None:
+        self._lock.release()
+
+
+def _new_folder() -> Path:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    Path("runs").mkdir(exist_ok=True)
+    for attempt in itertools.count(1):
+        path = Path("runs", stamp if attempt == 1 else f"{stamp}-{attempt}")
+        try:
+            path.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return path
+
+
+def _lock(path: Path) -> Any:
+    from filelock import FileLock, Timeout  # It brings asyncio, which `--help` need not wait for.
+
+    lock = FileLock(path / _LOCK, timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UsageError(f"another run is using {path}: stop it, or choose another output_dir") from None
+    return lock
+
+
+def _check_content(path: Path, config: Config, data: dict[str, Any]) -> None:
+    existing = next(place for place in (path, *path.absolute().parents) if place.exists())
+    if not existing.is_dir():
+        raise UsageError(f"{existing} is a file: choose another output_dir")
+    if not path.exists() or all(entry.name == _LOCK or is_draft(entry) for entry in path.iterdir()):
+        return
+    if not _is_run(path):
+        raise UsageError(f"{path} is not empty, and holds no run: choose another output_dir")
+    if not config.resume:
+        raise UsageError(f"{path} already holds a run: continue it with --resume, or choose another output_dir")
+    saved = read_record(path / CONFIG)
+    before = json.loads(to_json(asdict(Config.from_dict(saved["config"]))))
+    for name, value in json.loads(to_json(asdict(config))).items():
+        if name not in _MAY_CHANGE and value != before[name]:
+            change = f"{name} = {before[name]!r}, not {value!r}"
+            raise UsageError(f"the run in {path} has {change}: resume with the same, or choose another output_dir")
+    for split, identity in data.items():
+        if identity != saved["data"][split]:
+            raise UsageError(f"the run in {path} had other {split} prompts: resume with the same data and tokenizer")
+
+
+def _is_run(path: Path) -> bool:
+    """A model's folder has a config.json too."""
+    return (path / CONFIG).is_file() and b'"format_version"' in (path / CONFIG).read_bytes()
+
+
+def _versions() -> dict[str, str | None]:
+    def version(package: str) -> str | None:
+        try:
+            return metadata.version(package)
+        except metadata.PackageNotFoundError:
+            return None
+
+    return {"drgrpo": __version__, "python": platform.python_version()} | {name: version(name) for name in _PACKAGES}

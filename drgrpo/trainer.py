@@ -1,0 +1,224 @@
+"""The loop: sample prompts, roll out, score, update."""
+
+import math
+import os
+import random
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy
+import torch
+from torch.profiler import record_function
+
+from .callbacks import Callback, check_trackers
+from .config import Config
+from .distributed import World
+from .errors import UsageError
+from .groups import Collector, Group, Share, group_metrics
+from .hf.loading import check_positions, load_config, load_model, load_tokenizer
+from .objectives import advantages
+from .rewards import Rewards
+from .run.agreement import on_main
+from .run.files import read_record, write_record
+from .run.folder import check_folder
+from .run.lifecycle import Run
+from .run.usage import device_name, peak_memory_gib
+from .samplers import UniformSampler
+from .schedule import Budget, Progress, derive_seed, learning_rate
+from .splits import prepare_splits
+from .terminal import remark
+from .update import Updater
+
+__all__ = ["Callback", "Trainer"]
+
+Reward = Callable[..., Any] | str
+
+
+@dataclass(frozen=True)
+class Step:
+    metrics: dict[str, Any]
+    """Its line of `metrics.jsonl`."""
+    groups: list[Group]
+    """Those of all processes."""
+
+
+class Trainer:
+    """Trains a causal language model with Dr. GRPO. The arguments are those of TRL's `GRPOTrainer`.
+
+    `model` is a name, a folder or a loaded model, which is then trained in place. An argument that is not given comes
+    from `args`. Settings, rewards and data are checked before any weights are read.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        reward_funcs: Reward | Sequence[Reward] | None = None,
+        args: Config | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        callbacks: Sequence[Callback] | None = None,
+    ) -> None:
+        self.config = config = _resolve(args, model, train_dataset, eval_dataset)
+        self.world = World.from_env()
+        self._callbacks, self._stopping = list(callbacks or ()), False
+        if config.prompts_per_step < self.world.size:
+            raise UsageError(f"{self.world.size} processes need prompts_per_step of at least {self.world.size}")
+        check_trackers(config)
+        rewards = Rewards(config.reward if reward_funcs is None else reward_funcs, config.reward_weights)
+
+        architecture = load_config(config.model) if config.model else model.config
+        if processing_class is None:
+            processing_class = load_tokenizer(config.model or model.name_or_path)
+        train_source = config.train_data or train_dataset
+        eval_source = config.eval_data or eval_dataset
+        on_cpu = self.world.device.type == "cpu"
+        self.splits = prepare_splits(train_source, eval_source, processing_class, rewards, config, on_cpu=on_cpu)
+        for prompts in filter(None, (self.splits.train, self.splits.eval)):
+            check_positions(architecture, max(map(len, prompts.ids)) + config.max_completion_length)
+        on_main(self.world, lambda: check_folder(config, self.splits.identity()))
+        for note in self.splits.notes if self.world.is_main else ():
+            remark(f"note: {note}")
+
+        self.progress, self.budget = Progress(), Budget.of(config, len(self.splits.train))
+        self.sampler = UniformSampler(len(self.splits.train), config.seed)
+        model = load_model(config.model) if config.model else model
+        self.updater = Updater(model.to(self.world.device), config, self.world)
+        self.collector = Collector(self.model, processing_class, rewards, config, self.world)
+
+    @property
+    def model(self) -> Any:
+        """The model in training, in its working precision."""
+        return self.updater.model
+
+    def train(self) -> dict[str, Any]:
+        """Train until the budget is spent, and return what `summary.json` holds."""
+        with Run(self, self._callbacks) as run:
+            run.evaluate()
+            while not (self.budget.is_spent(self.progress) or any(self.world.gather_objects(self._stopping))):
+                run.check_signals()
+                run.record(self.step())
+                if run.is_due(self.config.save_steps):
+                    run.save()
+                run.evaluate()
+            run.save()
+            run.evaluate(always=True)
+            return run.finish()
+
+    def step(self) -> Step:
+        """One step, with nothing written. If a reward fails, nothing has changed."""
+        config, prompts, started = self.config, self.splits.train, time.perf_counter()
+        self.prepare_rewards("step")
+        indices = self.sampler.peek(config.prompts_per_step)
+        with record_function("drgrpo.rollout"):
+            seed = derive_seed(config.seed, "rollout", self.progress.step)
+            share = self.collector.roll_out(prompts, indices, config.num_generations, seed=seed)
+            rolled_out = self._now()
+        with record_function("drgrpo.rewards"):
+            groups = self.collector.score(prompts, share)
+            if config.truncated_completions == "zero":
+                groups = [group.with_truncated_zeroed() for group in groups]
+            scored = self._now()
+        with record_function("drgrpo.update"):
+            metrics = group_metrics(groups) | self._update(share, groups)
+            self.sampler.advance(indices)
+            updated = self._now()
+        usage = self._account(groups, rolled_out - started, scored - rolled_out, updated - scored)
+        return Step(asdict(self.progress) | metrics | usage, groups)
+
+    def stop(self) -> None:
+        """End training after this step, as if the budget were spent. For callbacks."""
+        self._stopping = True
+
+    def save_model(self, folder: str | os.PathLike[str]) -> None:
+        """The model or its adapter, with the tokenizer. With `save_merged`, the merged model goes in `merged/`."""
+        with_merged = self.config.save_merged and hasattr(self.model, "peft_config")
+        for path, merge in [(Path(folder), False), (Path(folder, "merged"), True)][: 1 + with_merged]:
+            self.updater.save_model(path, merge_lora=merge)
+            if self.world.is_main:
+                self.collector.tokenizer.save_pretrained(path)
+
+    def save_state(self, folder: Path) -> None:
+        self.updater.save_state(folder)
+        if self.world.is_main:
+            write_record(
+                folder / "trainer.json", {"progress": asdict(self.progress), "sampler": self.sampler.state_dict()}
+            )
+
+    def load_state(self, folder: Path) -> None:
+        state = read_record(folder / "trainer.json")
+        self.updater.load_state(folder)
+        self.sampler.load_state_dict(state["sampler"])
+        self.progress = Progress(**state["progress"])
+
+    def prepare_rewards(self, purpose: str) -> None:
+        """Set what a reward can see besides its samples. Seeding anew lets one that draws at random resume exactly."""
+        seed = derive_seed(self.config.seed, purpose, self.progress.step, self.world.rank)
+        random.seed(seed)
+        numpy.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        max_steps = self.budget.steps if math.isfinite(self.budget.steps) else -1
+        self.collector.trainer_state = SimpleNamespace(global_step=self.progress.step, max_steps=max_steps)
+
+    def describe_setting(self) -> dict[str, Any]:
+        """What the settings came to on this machine."""
+        return {
+            "model": self.model.name_or_path,
+            "rewards": dict(zip(self.collector.rewards.names, self.collector.rewards.weights, strict=True)),
+            "dtype": str(self.model.dtype).removeprefix("torch."),
+            "budget": asdict(self.budget),
+            "device": device_name(self.world.device),
+            "processes": self.world.size,
+        }
+
+    def _update(self, share: Share, groups: list[Group]) -> dict[str, float]:
+        assert share.rollout is not None  # Each process has at least one prompt.
+        config, mine = self.config, groups[self.world.share(groups)]
+        rewards = [[math.nan if c.reward is None else c.reward for c in group.completions] for group in mine]
+        scale = config.loss_type != "dr_grpo" if config.scale_rewards is None else config.scale_rewards
+        advantage = advantages(torch.tensor(rewards, dtype=torch.float64), scale).flatten().to(self.world.device)
+        keep = ~share.rollout.truncated if config.truncated_completions == "mask" else None
+        rate = learning_rate(config, self.budget, self.progress)
+        return self.updater.step(share.prompt_ids, share.rollout, advantage, rate, keep) | {"learning_rate": rate}
+
+    def _account(self, groups: list[Group], rollout: float, reward: float, update: float) -> dict[str, float]:
+        """Advance `progress` by the slowest process's time, so that all see a budget end at the same step."""
+        mine = (rollout, reward, update, rollout + reward + update, peak_memory_gib(self.world.device))
+        rollout, reward, update, total, memory = map(max, zip(*self.world.gather_objects(mine), strict=True))
+        tokens = sum(completion.length for group in groups for completion in group.completions)
+        self.progress = self.progress.after_step(total, tokens)
+        return {
+            "rollout_time": rollout,
+            "reward_time": reward,
+            "update_time": update,
+            "step_time": total,
+            "tokens_per_second": tokens / rollout,
+            "peak_memory_gib": memory,
+        }
+
+    def _now(self) -> float:
+        if self.world.device.type == "cuda":
+            torch.cuda.synchronize(self.world.device)
+        return time.perf_counter()
+
+
+def _resolve(args: Config | None, model: Any, train_dataset: Any, eval_dataset: Any) -> Config:
+    """An argument overrides its setting: a name replaces it, and an object clears it."""
+    if args is not None and not isinstance(args, Config):
+        raise UsageError(f"args must be a drgrpo.Config, not a {type(args).__name__}")
+    given = {"model": model, "train_data": train_dataset, "eval_data": eval_dataset}
+    names: dict[str, Any] = {
+        key: value if isinstance(value, str | os.PathLike) else None
+        for key, value in given.items()
+        if value is not None
+    }
+    config = replace(args or Config(), **names)
+    if model is None and not config.model:
+        raise UsageError("there is no model: give --model, or a recipe")
+    if train_dataset is None and not config.train_data:
+        raise UsageError("there is no training data: give --train-data, or a recipe")
+    return config

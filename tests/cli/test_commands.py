@@ -1,0 +1,134 @@
+import json
+import signal
+import sys
+import types
+from dataclasses import fields
+
+import pytest
+import torch
+
+from drgrpo import trainer
+from drgrpo.cli import main, train
+from drgrpo.cli.flags import Parser, config_from
+from drgrpo.config import Config
+from tests.training import assert_same_run, read_lines, start, write_examples, write_job
+
+
+def parse(*arguments):
+    train.add_arguments(parser := Parser())
+    return config_from(parser.parse_args(arguments))
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return write_job(tmp_path_factory.mktemp("job"))
+
+
+def test_help_lists_every_setting_and_imports_nothing_heavy():
+    output = start("-X", "importtime", "-m", "drgrpo", "train", "--help").communicate()[0]
+    imported = {line.rpartition("|")[2].strip() for line in output.splitlines() if line.startswith("import time")}
+    assert "argparse" in imported
+    assert imported.isdisjoint({"torch", "transformers", "numpy", "datasets", "rich", "scipy"})
+    assert all(f"--{setting.name.replace('_', '-')}" in output for setting in fields(Config))
+
+
+def test_flags_override_the_recipe():
+    config = parse(
+        *("demo", "--max-steps", "none", "--learning-rate=3e-5", "--no-compile-layers", "--scale-rewards"),
+        *("--reward", "a", "--reward", "b", "c", "--reward-weights", "1", "-0.5", "2", "--loss-type", "dapo"),
+    )
+    assert (config.max_steps, config.learning_rate, config.prompts_per_step) == (None, 3e-5, 4)
+    assert (config.compile_layers, config.scale_rewards, config.normalize_length) == (False, True, None)
+    assert (config.reward, config.reward_weights, config.loss_type) == (("a", "b", "c"), (1, -0.5, 2), "dapo")
+
+
+def test_own_training_data_drops_the_recipes_evaluation_data_but_not_a_files(tmp_path, capsys):
+    assert parse("gsm8k", "--train-data", "a.csv").eval_data is None
+    assert "openai/gsm8k:main:test" in capsys.readouterr().err
+    assert parse("gsm8k", "--train-data", "a.csv", "--eval-data", "b.csv").eval_data == "b.csv"
+    (tmp_path / "mine.toml").write_text('\ufeffeval_data = "b.csv"', encoding="utf-8")
+    assert parse(str(tmp_path / "mine.toml"), "--train-data", "a.csv").eval_data == "b.csv"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train {job} --learning-rat 1", "did you mean --learning-rate?"),
+        ("train {job} --num-generations 1", "at least 2"),
+        ("train {job} --max-steps many", "invalid int value"),
+        ("train {job} --prompt-column query", "no column 'query'"),
+        ("train {job} --model ./nowhere", "is not a folder"),
+        ("train {job} --model {folder}", "can't load model"),
+        ("train {job} --reward math_anwser", "math_answer"),
+        ("train {job} --reward-weights 1 2", "weights"),
+        ("train {job} --train-data absent.jsonl", "absent.jsonl"),
+        ("train {job} --output-dir {folder}", "holds no run"),
+        ("train {folder}/typo.toml", "did you mean num_generations?"),
+        ("train {folder}/broken.toml", "line 1"),
+        ("train gsm8", "did you mean gsm8k?"),
+        ("train", "--model"),
+        ("train --model m", "--train-data"),
+        ("eval --model m", "--eval-data"),
+        ("eval gsm8k --limit 0", "at least 1"),
+        ("trian", "invalid choice"),
+    ],
+)
+def test_a_mistake_is_one_line_before_the_model_loads(job, tmp_path, capsys, monkeypatch, arguments, message):
+    monkeypatch.setattr(trainer, "load_model", lambda name: pytest.fail("the model was loaded"))
+    (tmp_path / "typo.toml").write_text("num_generation = 4")
+    (tmp_path / "broken.toml").write_text("beta = = 4")
+    capsys.readouterr()
+    assert main(arguments.format(job=job, folder=tmp_path).split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_a_reward_file_trains_and_eval_agrees_with_the_run(job, tmp_path, capsys):
+    (tmp_path / "mine.py").write_text("def odd(completion_ids, **_):\n    return [i[0] % 2 for i in completion_ids]\n")
+    held_out = write_examples(tmp_path / "test.jsonl", [{"prompt": f"{i}?", "answer": "1"} for i in range(9)])
+    shared = [job, "--reward", f"{tmp_path}/mine.py:odd", "--eval-data", str(held_out)]
+    assert main(["train", *shared, "--eval-size", "8", "--output-dir", str(tmp_path / "run")]) == 0
+    after = read_lines(tmp_path / "run" / "evaluations.jsonl")[-1]
+    capsys.readouterr()
+
+    assert main(["eval", *shared, "--model", str(tmp_path / "run" / "final"), "--limit", "8", "--json"]) == 0
+    record = json.loads(capsys.readouterr().out)
+    for key in ("prompts", "greedy_correct", "greedy_interval", "sampled_accuracy", "pass@2"):
+        assert record[key] == after[key]
+    assert main(["eval", *shared, "--limit", "3"]) == 0
+    assert "3 prompts), sampled accuracy" in capsys.readouterr().out
+
+
+def test_data_shows_how_a_file_is_read(tmp_path, capsys):
+    path = tmp_path / "sheet.csv"
+    path.write_text("Question;Gold;Level\r\n[red]a\x1b[2J;007;1\r\nb;3/4;2\r\n", encoding="utf-16")
+    assert main(["data", str(path), "--answer-column", "Gold", "--json"]) == 0
+    rows = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    assert rows == [{"prompt": "[red]a\x1b[2J", "answer": "007"}, {"prompt": "b", "answer": "3/4"}]
+    assert main(["data", str(path), "--answer-column", "Gold"]) == 0
+    output = capsys.readouterr().out
+    assert all(text in output for text in ("';'", "'Question'", "'Level'", "'007'", r"[red]a\x1b[2J"))
+    assert "\x1b" not in output
+
+
+def test_doctors_status_is_the_commands(monkeypatch):
+    monkeypatch.setitem(sys.modules, "drgrpo.doctor", types.SimpleNamespace(main=lambda: 3))
+    assert main(["doctor"]) == 3
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="resuming is bit for bit on the CPU")
+def test_a_killed_process_resumes_from_its_folder_alone(job, tmp_path):
+    flags = ["--save-steps", "1", "--completions-steps", "1", "--lr-scheduler-type", "cosine", "--max-steps", "12"]
+    with start("-m", "drgrpo", "train", job, *flags, "--output-dir", tmp_path / "killed") as process:
+        next(line for line in process.stdout if line.startswith("step 3 "))
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        assert main(["train", "--resume", "--output-dir", str(tmp_path / "killed")]) == 0
+        assert main(["train", job, *flags, "--output-dir", str(tmp_path / "whole")]) == 0
+    finally:
+        torch.set_num_threads(threads)
+    assert_same_run(tmp_path / "killed", tmp_path / "whole")
