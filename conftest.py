@@ -11,8 +11,10 @@ if not torch.cuda.is_available():
 
 
 def pytest_collection_modifyitems(items):
+    if torch.cuda.is_available() or os.environ.get("DRGRPO_BENCH_DRY_RUN"):
+        return
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 

@@ -12,7 +12,7 @@ def tiny_model(family="qwen2", attn_implementation="sdpa", dtype=torch.float32, 
     """The same arguments give the same weights, whichever attention is asked for."""
     settings = {
         "vocab_size": 97,
-        "hidden_size": 64,
+        "hidden_size": 96,
         "intermediate_size": 96,
         "num_hidden_layers": 2,
         "num_attention_heads": 6,
