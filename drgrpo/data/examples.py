@@ -163,7 +163,7 @@ def _as_text(text: str) -> str:
 
 
 def _check_commas(table: Table, reading: Reading) -> None:
-    """A spreadsheet writes numbers in its own locale. Elsewhere 2,5 is more likely a list, so it only gets a warning."""
+    """A spreadsheet writes numbers in its own locale. Elsewhere 2,5 is more likely a list, and gets a warning."""
     if reading.answer_column is None:
         return
     delimiter = table.reading.delimiter

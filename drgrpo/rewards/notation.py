@@ -6,7 +6,7 @@ import unicodedata
 _FRACTION_PART = r"(?:\{ ?(-?[\d.,]{1,30}) ?\}|(\d))"
 _STYLE = re.compile(
     r"\\(?:text[a-z]{0,6}|math(?:bf|rm|it|sf|tt)|mbox|boldsymbol|bm|underline|boxed|fbox) ?\{([^{}]*+)\}"
-    r"|(?<![\w}^])\{([^{}]*+)\}"
+    r"|(?<![\w}^\]])\{([^{}]*+)\}"
 )
 
 

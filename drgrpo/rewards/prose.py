@@ -30,12 +30,14 @@ _DETERMINER = r"the|a|an|all|each|every|those|these|his|her|their|its"
 _CIRCUMSTANCE = re.compile(
     rf"\b(?:(?:{_PREPOSITION})|(?:{_PREPOSITION}|for|of|to|with) (?:{_DETERMINER})(?: (?!total|sum)[a-z]+)?) \Z", re.I
 )
+_DURATION = re.compile(r" (?:second|minute|hour|day|week|month|year)s?\b")
 _ASIDE = re.compile(
-    r"(?:\(|\b(?:after|because|since|when|if|which|given|assuming|including|leaving|by [a-z]+ing)\b"
-    r"|\bto (?:buy|make|get|reach|cover|fill|finish|complete|earn|pay|travel|read)\b)(?P<rest>[^,)]*+)\Z",
+    r"(?:\(|\b(?:after|because|since|when|if|which|given|assuming|including|leaving|(?:by|from) [a-z]+ing)\b"
+    r"|(?<!\bha[sd] )(?<!have )(?<!need )(?<!needs )(?<!going )(?<!able )\bto (?!a\b|about|approx)[a-z]+ )"
+    r"(?P<rest>[^,)]*+)\Z",
     re.IGNORECASE,
 )
-_VERB = re.compile(r"\b(?:is|are|was|were|be|so|gives?|get)\b|[=:]")
+_CONCLUDES = re.compile(r"\b(?:is|are|was|were|be|so|thus|therefore|gives?|get|total|rounds?|rounded|meaning)\b|[=:]")
 _GAP = 120  # characters: numbers further apart have nothing to do with each other
 
 
@@ -47,7 +49,7 @@ def stated_number(before: str, statement: str, after: str) -> Number | None:
         piece, bold = _without_bold(piece)
         found = find_quantities(piece, offset=len(text))
         if place == 1:
-            inside, start, emphasised = found, len(text), [len(text) + position for position in bold]
+            inside, start, emphasised = found, len(text), {len(text) + position for position in bold}
         text, quantities = text + piece, quantities + found
     if not inside or _BOUND.fullmatch(text, start, inside[0].start):
         return None
@@ -82,18 +84,29 @@ def _without_bold(text: str) -> tuple[str, set[int]]:
     return "".join(parts), bold
 
 
-def _conclusion(text: str, sentence: list[Quantity], bold: "set[int] | list[int]") -> Quantity:
+def _conclusion(text: str, sentence: list[Quantity], bold: set[int]) -> Quantity:
     """The last number, passing over those that only give circumstances: "$18 in 3 days", "18 (2 each)"."""
     sentence = [quantity for quantity in sentence if quantity.end - 1 in bold] or sentence
     chosen = sentence[0]
     for previous, quantity in pairwise(sentence):
         gap = text[previous.end : quantity.start][-_GAP:]
-        aside = _ASIDE.search(gap)
-        is_passing = _CIRCUMSTANCE.search(gap) or gap == " of " or (aside and not _VERB.search(aside["rest"]))
-        is_result = quantity.is_calculation and quantity.number and not chosen.is_calculation
-        if is_result or not is_passing or _SETTING.search(text, max(chosen.start - 30, 0), chosen.start):
-            chosen = quantity
+        if quantity.is_calculation and quantity.number:
+            is_passed_over = False
+        elif _is_circumstance(gap, text[quantity.end : quantity.end + 10]):
+            is_passed_over = not _SETTING.search(text, max(chosen.start - 30, 0), chosen.start)
+        elif quantity.is_calculation or _CONCLUDES.search(gap):
+            is_passed_over = False
+        else:  # After a result, and within a circumstance, it takes a new clause to change the subject.
+            is_passed_over = "," not in gap and (chosen.is_calculation or (previous is not chosen and len(gap) < 20))
+        chosen = chosen if is_passed_over else quantity
     return chosen
+
+
+def _is_circumstance(before: str, after: str) -> bool:
+    if _CIRCUMSTANCE.search(before) or before == " of " or (before.endswith(" for ") and _DURATION.match(after)):
+        return True
+    aside = _ASIDE.search(before)
+    return aside is not None and not _CONCLUDES.search(aside[0])
 
 
 def _unless_hedged(text: str, quantities: list[Quantity], chosen: Quantity) -> Number | None:
@@ -115,7 +128,8 @@ def _are_alternatives(text: str, first: Quantity, second: Quantity, chosen: Quan
     if len(gap) > _GAP:
         return False
     if _OFFERS_NEXT.search(gap):
-        return second.number is not None or not second.is_calculation  # "18, or 9 + 9" explains
+        # "18, or 9 + 9" and "3 more than Tom, or 15 + 3 = 18" explain.
+        return not second.is_calculation or (first.is_calculation and second.number is not None)
     if first.is_calculation or second.is_calculation:
         return False
     if SENTENCE_END.search(gap):

@@ -7,9 +7,9 @@ from fractions import Fraction
 MAX_DIGITS = 1000
 ROUNDED_PLACES = 6
 
-_INTEGER = r"[1-9]\d{0,2}(?:(?:,\d{3}){1,30}|(?: \d{3}){1,30})(?!\d)|[1-9]\d?(?:,\d\d){1,6},\d{3}(?!\d)|\d++"
+_INTEGER = r"[1-9]\d{0,2}(?:(?:,\d{3}){1,30}|(?:\ \d{3}){1,30})(?!\d)|[1-9]\d?(?:,\d\d){1,6},\d{3}(?!\d)|\d++"
 _DECIMAL = rf"(?:(?:{_INTEGER})(?:\.\d++)?|(?<![\w.])\.\d++)"
-_SCALES = {"dozen": 12, "hundred": 100, "k": 10**3, "thousand": 10**3, "million": 10**6, "billion": 10**9}
+_SCALES = {"hundred": 100, "k": 10**3, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _NUMBER = re.compile(
     rf"""
     (?P<sign>(?<![a-z0-9)%])-|\bnegative\ |(?<=is\ )minus\ )?
@@ -17,27 +17,28 @@ _NUMBER = re.compile(
     (?:(?P<whole>\d{{1,30}})(?:\ |\ and\ )(?=\d{{1,2}}/\d))?
     (?P<top>{_DECIMAL})
     (?:\ ?/\ ?(?P<bottom>-?{_DECIMAL})|(?:e|\ ?[*x]\ ?10\^\{{?)(?P<exponent>[-+]?\d{{1,2}})(?![\d^])\}}?)?
-    (?:\ ?(?P<scale>dozen|hundred|thousand|million|billion|(?<=\d)k)\b)?
+    (?:\ ?(?P<scale>hundred|thousand|million|billion|trillion|(?<=\d)k)\b)?
     (?P<percent>\ ?(?:%|per\ ?cent\b))?
     """,
     re.VERBOSE | re.IGNORECASE,
 )
 
-_UNIT = r"[°)]{0,3}(?: ?[a-z][a-z/]{0,20}){0,2}"
+_UNIT = r"[°)]{0,3}(?:[ /]?[a-z]{1,20}+){0,3}"
 _OPERATION = re.compile(
     rf"{_UNIT} ?(?:[-+*/^]|(?<= )(?:x|plus|minus|times|(?:divided|multiplied) by)) ?\(*|[:.]|x|\)?\(", re.IGNORECASE
 )
 _EQUALS = re.compile(rf"{_UNIT}\s{{0,3}}(?:=|equals) ?\(*", re.IGNORECASE)
 # A number in these surroundings is a part of something else, or is denied, or is only a bound.
 _SPOILED_BEFORE = re.compile(
-    r"(?:[\w)] ?\+|[*/^_√±<>≤≥≠]|!=|[<>]=|\b[a-z] ?-|\\[a-z]{2,12}|\}\{|sqrt|square root of"
+    r"(?:[\w)] ?\+|[*/^_√±<>≤≥≠]|!=|[<>]=|\b[a-z] ?-|\\[a-z]{2,12}|[}\]]\{|sqrt|square root of"
     r"|(?:\bnot|n't|\bnever)(?: be| equal to| equal)?|\b(?:than|instead of))[ ({]{0,3}\Z",
     re.IGNORECASE,
 )
 _SPOILED_AFTER = re.compile(
-    r"\)? ?(?:[*+^√π±<>≤≥?]|[-=/]\s{0,9}\Z|[-/] ?[a-z]\b(?<![hsmgl])|x\b|squared|cubed"
+    r"\)? ?(?:[*+^√π±<>≤≥?]|[-=/]\s{0,9}\Z|[-/] ?[a-z]\b(?<![hsmgl])|x\b"
+    r"|squared|cubed|(?:pi|sqrt|sin|cos)\b|\.?\\(?:overline|bar|dot)\b"
     r"|\\(?:pi|sqrt|[dt]?frac|sin|cos|tan|log|ln|pm|[lg]eq?|theta|alpha)(?![a-z])"
-    r"|(?:is|was) (?:wrong|incorrect|not the))|[abcinxyz]{1,3}\b(?<!in)"
+    r"|(?:is|was) (?:wrong|incorrect|not the))|[abceinxyz]{1,3}\b(?<!in)|[eE][-+]?\d"
 )
 
 

@@ -201,7 +201,7 @@ def _unwrap(function: RewardFunction) -> RewardFunction:
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for the process, since an async client is bound to its loop, and on a thread, since a notebook runs its own."""
+    """One loop, since an async client is bound to it; on a thread, since a notebook runs a loop of its own."""
     loop = asyncio.new_event_loop()
     Thread(target=loop.run_forever, name="drgrpo-rewards", daemon=True).start()
     return loop

@@ -43,8 +43,8 @@ class Statement:
 
 def visible_reply(completion: str) -> str:
     """What follows the thinking. A chat template may have opened the block, so its end is enough."""
-    reply = completion.rpartition("</think>")[2].partition("<think>")[0]
-    if "<think>" in completion.rpartition("</think>")[2]:
+    reply = completion.rpartition("</think>")[2]
+    if "<think>" in reply:
         return ""
     # Up to the first space goes too, so that the cut never makes a number of another's tail.
     return reply if len(reply) <= WINDOW else re.sub(r"\A\S*", "", reply[-WINDOW:])
@@ -67,7 +67,7 @@ def _read_statement(reply: str, marker: re.Match[str]) -> Statement | None:
         end = _closing_brace(reply, start)
         return Statement("box", start, end or start + MAX_STATEMENT, reply[start:end] if end else "")
     if marker["tag"]:
-        text, closed, _ = reply[start : start + MAX_STATEMENT].partition("</answer>")
+        text, *closed = re.split("(?i)</answer>", reply[start : start + MAX_STATEMENT], maxsplit=1)
         return None if _ENCLOSED.search(text) else Statement("tag", start, start + len(text), text if closed else "")
 
     lead_in = _LEAD_IN.match(reply, start)

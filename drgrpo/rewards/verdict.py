@@ -18,9 +18,20 @@ _RETRACTION = re.compile(
     r"|i made an? (?:mistake|error)|no,? wait|wait,? no|(?:actually|wait|no),? it(?:'s| is| should be))",
     re.IGNORECASE,
 )
-_PLACEHOLDER = re.compile(r"|n/a|nan|null|tbd|todo|#[a-z/0]+[!?]?|[-?.\s]+", re.IGNORECASE)
-_BEFORE_A_NUMBER = re.compile(r"[*+ ]*(?:[a-z] ?= ?)?", re.IGNORECASE)
-_AFTER_A_NUMBER = re.compile(r"(?:°[CF]?|(?: ?[^\W\d_]{1,20}+[/.]?){0,4})[*. ]*")
+# What stands in for a missing value, and numbers as accountants and other locales write them: (12), 12-, 1.234.567.
+_UNREADABLE = re.compile(
+    r"|n/a|nan|null|tbd|todo|#[a-z/0]+[!?]?|[-?.\s]+|\(\$?\d+(?:\.\d+)?\)|\(\$?\d{1,3}(?:,0\d\d)+\)|[\d.,]+ ?-"
+    r"|\d{1,3}(?:\.\d{3})+(?:\.\d{3}|,\d+)",
+    re.IGNORECASE,
+)
+_BEFORE_A_NUMBER = re.compile(
+    r"[*+~ ]*(?:[a-z] ?= ?|(?:about|approx\.?|approximately|USD|EUR|Rs\.?) ?)?", re.IGNORECASE
+)
+# A unit, but not the rest of a formula such as 2p or 2 sin x.
+_AFTER_A_NUMBER = re.compile(
+    r"(?: ?°[CF]?|(?! ?(?:[a-fi-kn-rt-z]|sin|cos|tan|log|ln|pi)\b)(?: ?[^\W\d_]{1,20}+[/.]?){0,4})[*. ]*"
+)
+_TIME_OR_DATE = re.compile(r"\d\d?:\d\d(?::\d\d)?(?: ?[ap]\.?m\.?)?|\d{4}-\d\d-\d\d|\d\d?/\d\d?/\d{4}", re.IGNORECASE)
 _PROSE = re.compile(r"(?<![\\\w])[A-Za-z]{2,20} [A-Za-z]{2,20}\b")
 _MATH_SPAN = re.compile(r"\$\$?([^$]{1,400}+)\$|\\\((.{1,400}?)\\\)|\\\[(.{1,400}?)\\\]", re.DOTALL)
 
@@ -35,8 +46,7 @@ def is_correct(completion: str, answer: Any) -> bool:
         return False
     if _spelling(expression) == _spelling(gold):
         return True
-    # To math-verify a word is a product of letters, so "on" would equal "no".
-    return not _is_words(gold) and symbolic.are_equal(gold, expression)
+    return _is_formula(gold) and symbolic.are_equal(gold, expression)
 
 
 def final_number(reply: str) -> Number | None:
@@ -92,6 +102,11 @@ def _spelling(expression: str) -> str:
     return "".join((text.strip("()").casefold() if _is_words(text) else text).split())
 
 
+def _is_formula(gold: str) -> bool:
+    """To math-verify a word is a product and a time a ratio, so "on" would equal "no", and 1:10 would equal 3:30."""
+    return not (_is_words(gold) or _TIME_OR_DATE.fullmatch(gold))
+
+
 def _is_words(text: str) -> bool:
     """Such as Paris, or the (B) of a multiple choice. Two small letters may be a product, but for the common words."""
     match = re.fullmatch(r"(?:\\text[a-z]{0,2}\{)?\(?([^\W\d_]++(?:[ '][^\W\d_]++)*+)\)?\}?", text)
@@ -105,7 +120,7 @@ def read_gold(answer: Any) -> Number | str:
             f"math_answer cannot read the gold answer {quote(answer)}. "
             "Give a number, a formula, or a solution that ends in #### or \\boxed{}; or use another reward."
         )
-    if isinstance(gold, str) and not _is_words(gold):
+    if isinstance(gold, str) and _is_formula(gold):
         symbolic.require_math_verify(gold)
     return gold
 
@@ -118,7 +133,7 @@ def _read_gold(text: str) -> Number | str | None:
     if marked := [statement for statement in statements if statement.kind != "phrase"] or statements:
         last = marked[-1]
         text = last.text.strip() if last.kind == "box" else _formula(last.text) or last.text
-    if _PLACEHOLDER.fullmatch(text):
+    if _UNREADABLE.fullmatch(text):
         return None
     if number := _bare_number(text):
         return number

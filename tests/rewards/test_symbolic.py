@@ -1,0 +1,85 @@
+import importlib.util
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from drgrpo.errors import UsageError
+from drgrpo.rewards import math_answer, symbolic
+
+needs_math_verify = pytest.mark.skipif(not importlib.util.find_spec("math_verify"), reason="needs math-verify")
+
+CASES = [
+    (r"\boxed{\frac{\sqrt2}{2}}", r"\frac{1}{\sqrt{2}}", 1),
+    ("The answer is $x^2+2x+1$.", "(x+1)^2", 1),
+    ("The answer is 2*x + 1", "1+2x", 1),
+    (r"With $r = 1$ the length is $\pi \cdot 2$.", r"So it is $\boxed{2\pi}$.", 1),
+    (r"\boxed{2, 1}", "1, 2", 1),
+    (r"\boxed{1024}", "2^{10}", 1),
+    (r"\boxed{x+1}. Wait, I slipped. \boxed{2+x}", "x+2", 1),
+    (r"\boxed{(1,2)}", "(2,1)", 0),
+    (r"\boxed{3.14}", r"\pi", 0),
+    (r"\boxed{2}", "2p", 0),
+    (r"\boxed{2}", "2 sin x", 0),
+    (r"\boxed{x+1 \text{ or } x+2}", "x+1", 0),
+    (r"\boxed{x+1} \boxed{x+2}", "x+2", 0),
+    ("The answer is $x+1$ or $x+2$.", "x+2", 0),
+    (r"<think>\boxed{x+2}</think>", "x+2", 0),
+]
+
+
+@needs_math_verify
+def test_formulas_are_judged_from_any_thread():
+    symbolic.are_equal.cache_clear()
+    with ThreadPoolExecutor(4) as pool:
+        verdicts = list(pool.map(lambda case: math_answer([case[0]], [case[1]])[0], CASES))
+    assert verdicts == [verdict for _, _, verdict in CASES]
+
+
+@needs_math_verify
+def test_a_comparison_that_runs_long_is_ended_and_the_next_one_works(monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr(symbolic, "TIMEOUT_SECONDS", 0.3)
+        assert math_answer([r"\boxed{(x+y+z+1)^{9999}}"], ["x+1"]) == [0]
+    assert "gave up" in caplog.text
+    assert math_answer([r"\boxed{1+y}"], ["y+1"]) == [1]
+
+
+@needs_math_verify
+def test_python_in_a_completion_is_not_run(tmp_path):
+    code = f"__import__('pathlib').Path('{tmp_path}/ran').touch()"
+    assert math_answer([rf"\boxed{{{code}}}", f"The answer is {code}"], ["x+1"] * 2) == [0, 0]
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "9^9^9^9",
+        "9^{9^{9^{9}}}",
+        "9 ** 9 ** 9",
+        "2^{99999999}",
+        "99999999!",
+        "(9!)!",
+        "(" * 50 + "x" + ")" * 50,
+        "x+" * 500,
+    ],
+    ids=lambda formula: formula[:15],
+)
+def test_explosive_formulas_never_reach_math_verify(formula, monkeypatch):
+    monkeypatch.setattr(symbolic, "_is_installed", lambda: True)
+    monkeypatch.setattr(symbolic._worker, "compare", lambda *_: pytest.fail("sent to the worker"))
+    assert math_answer([rf"\boxed{{{formula}}}"], ["x+1"]) == [0]
+
+
+def test_without_math_verify_formulas_are_an_error_and_numbers_work(monkeypatch):
+    monkeypatch.setattr(symbolic, "_is_installed", lambda: False)
+    assert math_answer(["#### 3/4", "#### Yes"], ["0.75", "yes"]) == [1, 1]
+    with pytest.raises(UsageError, match="pip install math-verify"):
+        math_answer([r"\boxed{x+1}"], ["x+1"])
+
+
+def test_a_broken_math_verify_is_an_error(tmp_path, monkeypatch):
+    (tmp_path / "math_verify.py").write_text("raise ImportError('no antlr')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UsageError, match=r"did not start.*no antlr"):
+        symbolic._Worker().compare("x", "y")
