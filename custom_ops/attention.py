@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from . import backends
+from .arguments import check, is_aligned
 from .reference import attention as reference
-
-PAGE_SIZE = 32
+from .reference.attention import PAGE_SIZE
 
 
 @torch.library.custom_op("drgrpo::decode_attention", mutates_args=("k_cache", "v_cache"))
@@ -28,12 +28,120 @@ def decode_attention(
     k, v: [rows, kv_heads, size].
     cos, sin: [rows or 1, size], of any float dtype.
     k_cache, v_cache: [rows, kv_heads, length, size].
-    slot: one int64. Outside the cache it writes nothing: the CPU raises, and a GPU gives NaN.
+    slot: one int64. Past the cache it writes nothing: the CPU raises, and a GPU's kernels give NaN.
     mask: bool [rows or 1, length], true where a slot is attended to. A row with no such slot gives 0.
     """
-    return reference.decode_attention(q, k, v, cos, sin, k_cache, v_cache, slot, mask, scale)
+    rows, length = q.shape[0], k_cache.shape[2]
+    _check_heads(q, k, v, cos, sin, k_cache, v_cache, (rows, length), scale)
+    check("slot", slot.view(-1), torch.int64, (1,))
+    if mask is not None:
+        check("mask", mask, torch.bool, (rows, length), (1, length))
+    if (backend := attention_backend(q, k, v, cos, sin, k_cache, v_cache)) == "torch":
+        return reference.decode_attention(q, k, v, cos, sin, k_cache, v_cache, slot, mask, scale)
+    index = None if mask is None else mask.view(torch.uint8).expand(rows, length)
+    return launch(backend, q, k, v, cos, sin, k_cache, v_cache, index, None, slot.view(1).expand(rows), scale)
 
 
-@decode_attention.register_fake
-def _(q: Tensor, *_: object) -> Tensor:
+@torch.library.custom_op("drgrpo::paged_attention", mutates_args=("k_pages", "v_pages"))
+def paged_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    k_pages: Tensor,
+    v_pages: Tensor,
+    page_table: Tensor,
+    first: Tensor,
+    slot: Tensor,
+    scale: float,
+) -> Tensor:
+    """`decode_attention` for rows of different lengths, which may share pages that none of them writes.
+
+    k_pages, v_pages: [pages, kv_heads, PAGE_SIZE, size].
+    page_table: int64 [rows, width]. A row's slot s is in page `page_table[row, s // PAGE_SIZE]`, which must exist.
+    first, slot: int64 [rows]. A row writes at `slot` and attends from `first` to it. With `slot` -1 it idles and gives 0.
+    """
+    rows = q.shape[0]
+    _check_heads(q, k, v, cos, sin, k_pages, v_pages, (k_pages.shape[0], PAGE_SIZE), scale)
+    check("page_table", page_table, torch.int64, (rows, page_table.shape[-1]))
+    check("first", first, torch.int64, (rows,))
+    check("slot", slot, torch.int64, (rows,))
+    if (backend := attention_backend(q, k, v, cos, sin, k_pages, v_pages)) == "torch":
+        return reference.paged_attention(q, k, v, cos, sin, k_pages, v_pages, page_table, first, slot, scale)
+    return launch(backend, q, k, v, cos, sin, k_pages, v_pages, page_table, first, slot, scale)
+
+
+def _like_q(q: Tensor, *_: object) -> Tensor:
     return q.new_empty(q.shape)
+
+
+decode_attention.register_fake(_like_q)
+paged_attention.register_fake(_like_q)
+
+
+def attention_backend(
+    q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, k_cache: Tensor, v_cache: Tensor
+) -> backends.Backend:
+    size, group = q.shape[2], q.shape[1] // k.shape[1]
+    dtypes = {x.dtype for x in (q, k, v, k_cache, v_cache)}
+    if dtypes not in ({torch.bfloat16}, {torch.float16}) or torch.float64 in (cos.dtype, sin.dtype):
+        refusal = f"all bfloat16 or all float16, not {' with '.join(sorted(map(str, dtypes)))}"
+    elif size not in (64, 128):
+        refusal = f"head sizes 64 and 128, not {size}"
+    elif group > 16:
+        refusal = f"up to 16 query heads for each KV head, not {group}"
+    elif not all(is_aligned(x) and x.stride() == (*k_cache.stride()[:2], size, 1) for x in (k_cache, v_cache)):
+        refusal = "caches whose slots are contiguous"
+    else:
+        refusal = None
+    return backends.cute_or_next(q.device, refusal and f"the CuteDSL attention kernel takes {refusal}")
+
+
+def launch(
+    backend: backends.Backend,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    index: Tensor | None,
+    first: Tensor | None,
+    slot: Tensor,
+    scale: float,
+) -> Tensor:
+    """Both kernels serve both ops: paged if `first` is given, and then `index` is the page table and not the mask."""
+    if backend == "cute":
+        from .cute_kernels.attention import attention
+    else:
+        from .triton_kernels.attention import attention
+    cos, sin = (x.expand(q.shape[0], -1) for x in (cos, sin))
+    return attention(q, k, v, cos, sin, k_cache, v_cache, index, first, slot, scale)
+
+
+def _check_heads(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    extent: tuple[int, int],
+    scale: float,
+) -> None:
+    """The kernels trust these shapes, so a wrong one would be a write out of bounds."""
+    (rows, heads, size), kv_heads = q.shape, k.shape[1]
+    if heads % kv_heads or size % 2 or scale <= 0:
+        raise ValueError(
+            "attention needs a whole number of query heads for each KV head, an even head size and a positive scale,"
+            f" not {heads} for {kv_heads}, {size} and {scale}"
+        )
+    for name, x in (("k", k), ("v", v)):
+        check(name, x, None, (rows, kv_heads, size))
+    for name, x in (("cos", cos), ("sin", sin)):
+        check(name, x, None, (rows, size), (1, size))
+    for name, x in (("the key cache", k_cache), ("the value cache", v_cache)):
+        check(name, x, None, (extent[0], kv_heads, extent[1], size))

@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 import warnings
+from types import ModuleType
 from typing import Literal
 
 import torch
@@ -67,3 +68,9 @@ def cute_or_next(device: torch.device, unsupported: str | None) -> Backend:
         leave_fast_path(f"{reason}, so {_NAMES[backend]} runs instead")
         return backend
     return "cute"
+
+
+def triton_or_reference(name: str, device: torch.device) -> ModuleType:
+    """`triton_kernels.<name>` or `reference.<name>`, which have the same functions."""
+    folder = "triton_kernels" if triton_or_torch(device) == "triton" else "reference"
+    return importlib.import_module(f".{folder}.{name}", __package__)

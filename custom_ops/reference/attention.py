@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+PAGE_SIZE = 32
+
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """RoPE on `x` [..., heads, size], pairing each dimension with the one half a head away."""
@@ -54,13 +56,12 @@ def paged_attention(
     slot: Tensor,
     scale: float,
 ) -> Tensor:
-    page_size = k_pages.shape[2]
     busy = (slot >= 0).nonzero()[:, 0]
-    page, offset = page_table[busy, slot[busy] // page_size], slot[busy] % page_size
+    page, offset = page_table[busy, slot[busy] // PAGE_SIZE], slot[busy] % PAGE_SIZE
     k_pages[page, :, offset] = rotate(k, cos, sin)[busy]
     v_pages[page, :, offset] = v[busy]
 
-    table = page_table[:, : max(int(slot.max()), 0) // page_size + 1]
+    table = page_table[:, : max(int(slot.max()), 0) // PAGE_SIZE + 1]
     keys, values = (pages[table].transpose(1, 2).flatten(2, 3) for pages in (k_pages, v_pages))
     index = torch.arange(keys.shape[2], device=q.device)
     return _attend(rotate(q, cos, sin), keys, values, (first[:, None] <= index) & (index <= slot[:, None]), scale)

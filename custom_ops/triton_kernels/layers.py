@@ -1,0 +1,65 @@
+"""RMSNorm, a program a vector, and SwiGLU, a program for every 1,024 values. In a decode step launch time bounds both."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launching import await_previous_kernel, launch
+
+
+@triton.jit
+def rms_norm_kernel(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    row_stride: tl.tensor,
+    eps: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside, in_row = dims < SIZE, tl.program_id(1) * SIZE + dims
+    packed = row * tl.num_programs(1) * SIZE + in_row
+    await_previous_kernel(DEPENDENT)
+    gains = tl.load(weight + in_row, inside).to(tl.float32)
+    values = tl.load(x + row * row_stride + in_row, inside, other=0.0).to(tl.float32)
+    if residual is not None:
+        stored = (values + tl.load(residual + packed, inside, other=0.0).to(tl.float32)).to(x.dtype.element_ty)
+        tl.store(residual + packed, stored, inside)
+        values = stored.to(tl.float32)
+    tl.store(out + packed, values * tl.rsqrt(tl.sum(values * values) / SIZE + eps) * gains, inside)
+
+
+@triton.jit
+def swiglu_kernel(
+    gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr
+) -> None:
+    row, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    await_previous_kernel(DEPENDENT)
+    gate = tl.load(gate_up + 2 * row * SIZE + dims, dims < SIZE).to(tl.float32)
+    up = tl.load(gate_up + (2 * row + 1) * SIZE + dims, dims < SIZE).to(tl.float32)
+    tl.store(out + row * SIZE + dims, gate * tl.sigmoid(gate) * up, dims < SIZE)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    if not x[:1].is_contiguous():
+        x = x.contiguous()
+    size, out = x.shape[-1], torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    block = triton.next_power_of_2(size)
+    grid, arguments = (x.shape[0], weight.numel() // size), (x, residual, weight.contiguous(), out, x.stride(0), eps)
+    launch(rms_norm_kernel, grid, *arguments, SIZE=size, BLOCK=block, num_warps=min(max(block // 256, 1), 16))
+    return out
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return add_rms_norm(x, None, weight, eps)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    rows, size = gate_up.shape[0], gate_up.shape[1] // 2
+    out = gate_up.new_empty(rows, size)
+    launch(swiglu_kernel, (rows, triton.cdiv(size, 1024)), gate_up.contiguous(), out, SIZE=size, BLOCK=1024)
+    return out

@@ -1,0 +1,107 @@
+"""Inputs for the ops, and the rule that their results are held to."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch import Tensor
+
+from custom_ops import PAGE_SIZE
+
+ON_GPU = torch.cuda.is_available()
+# Where Triton's kernels run: on a GPU, or else in its interpreter, which has no bfloat16.
+KERNEL_DEVICE = "cuda" if ON_GPU else "cpu"
+BFLOAT16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)
+
+
+def assert_within_twice(result, plain, exact):
+    """`result` is at most twice as far from `exact` as `plain`, which is PyTorch's in the same precision."""
+    error, allowed = ((x.double() - exact.double()).norm() for x in (result, plain))
+    # In fp32 both errors are a few roundings, and PyTorch's may be none.
+    assert error <= 2 * allowed + 2e-6 * exact.double().norm()
+
+
+def widened(arguments, dtype=torch.float64):
+    """A copy, with its floats in `dtype`, or as they are if that is None."""
+    copies = [x.clone() if isinstance(x, Tensor) else x for x in arguments]
+    return type(arguments)(*(x.to(dtype or x.dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in copies))
+
+
+class Dense(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    cos: Tensor
+    sin: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    slot: Tensor
+    mask: Tensor | None
+    scale: float
+
+
+class Paged(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    cos: Tensor
+    sin: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    page_table: Tensor
+    first: Tensor
+    slot: Tensor
+    scale: float
+
+
+def _new_token(rows, group, size, dtype, device):
+    """Two KV heads. q, k and v are views of one product, as they are in a model."""
+    q, k, v = torch.randn(rows, 2 * group + 4, size, device=device).to(dtype).split((2 * group, 2, 2), dim=1)
+    # Two unrelated halves and a length other than 1: no RoPE scaling is more general.
+    angles = 6.3 * torch.rand(rows, size, device=device)
+    return q, k, v, (1.1 * angles.cos()).to(dtype), (1.1 * angles.sin()).to(dtype)
+
+
+def dense_case(rows=3, group=7, size=64, length=80, slot=70, dtype=torch.float32, device="cpu", masked=True):
+    """Left padding and holes. Every slot that is not attended to holds NaN."""
+    torch.manual_seed(0)
+    index = torch.arange(length, device=device)
+    mask = (index >= torch.randint(slot + 1, (rows, 1), device=device)) & (torch.rand(rows, length, device=device) > 0.2)
+    mask[:, slot] = True
+    dead = (index >= slot) | (~mask & masked)
+    caches = [torch.randn(rows, 2, length, size, device=device).to(dtype) for _ in range(2)]
+    caches = [cache.masked_fill(dead[:, None, :, None], torch.nan) for cache in caches]
+    token = _new_token(rows, group, size, dtype, device)
+    return Dense(*token, *caches, torch.tensor(slot, device=device), mask if masked else None, size**-0.5)
+
+
+def paged_case(rows=4, group=7, size=64, width=4, dtype=torch.float32, device="cpu"):
+    """All rows share their first page, the other pages are shuffled, and the last row is idle."""
+    torch.manual_seed(0)
+    table = 1 + torch.randperm(rows * width, device=device).view(rows, width)
+    table[:, 0] = 0
+    first = torch.randint(PAGE_SIZE, (rows,), device=device)
+    slot = torch.randint(PAGE_SIZE, width * PAGE_SIZE, (rows,), device=device)
+    slot[0], slot[1], slot[-1] = PAGE_SIZE, width * PAGE_SIZE - 1, -1
+    dead = torch.zeros(rows * width + 1, PAGE_SIZE, dtype=torch.bool, device=device)
+    dead[table[:, 1:]] = (torch.arange(width * PAGE_SIZE, device=device) >= slot[:, None]).view(rows, width, -1)[:, 1:]
+    caches = [torch.randn(len(dead), 2, PAGE_SIZE, size, device=device).to(dtype) for _ in range(2)]
+    caches = [cache.masked_fill(dead[:, None, :, None], torch.nan) for cache in caches]
+    return Paged(*_new_token(rows, group, size, dtype, device), *caches, table, first, slot, size**-0.5)
+
+
+def sampling_case(logits, temperature=1.0, top_p=1.0, top_k=0):
+    rows, device = len(logits), logits.device
+    settings = torch.tensor([temperature, top_p, top_k], dtype=torch.float32, device=device)
+    return logits, settings, torch.arange(rows, device=device) * 7919 - 5, torch.arange(rows, device=device) % 11
+
+
+def advance_case(device="cpu"):
+    """Rows that go on, reach their last slot, draw a stop token, and idle."""
+
+    def tensor(*values):
+        return torch.tensor(values, device=device)
+
+    drawn = tensor(5, 6, 2, 7), tensor(-0.5, -1.5, -2.5, -3.5), torch.arange(10, device=device) == 2
+    state = tensor(40, 33, 40, 40), tensor(1, 1, 1, 1), tensor(32, 33, 34, -1), tensor(0, 1, 2, 1)
+    return *drawn, *state, torch.zeros(4, 3, dtype=torch.long, device=device), torch.zeros(4, 3, device=device)
