@@ -1,0 +1,80 @@
+"""The model's weights as the engine reads them, at addresses that stay the same from call to call.
+
+A tensor that can be used as it is, is the model's own. One that is merged, cast or has LoRA added is written again at
+every call. So none is ever stale, and the model's are never altered.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..hf import anatomy
+
+
+class Layer(NamedTuple):
+    attention_norm: Tensor
+    qkv: Tensor
+    output: Tensor
+    mlp_norm: Tensor
+    gate_up: Tensor
+    down: Tensor
+    qk_norm: Tensor | None = None
+    qkv_bias: Tensor | None = None
+    output_bias: Tensor | None = None
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+
+
+class Weights(NamedTuple):
+    layers: list[Layer]
+    embedding: Tensor
+    norm: Tensor
+    head: Tensor
+
+    @property
+    def identity(self) -> list[Any]:
+        """Equal for two sets of weights if a CUDA graph recorded on one reads the other."""
+        tensors = [*self[1:], *(x for layer in self.layers for x in layer)]
+        return [None if x is None else (x.data_ptr(), x.shape, x.dtype) for x in tensors]
+
+
+class WeightReader:
+    def __init__(self) -> None:
+        self._copies: dict[tuple[int, str], Tensor] = {}
+
+    def read(self, model: Any, dtype: torch.dtype) -> Weights:
+        *layers, outer = groups = anatomy.parts(model)
+        (embedding,), (head,) = outer["embedding"], outer["head"]
+        if head.base is embedding.base and not head.adapters:
+            del outer["head"]
+        previous, self._copies = self._copies, {}
+        tensors: list[dict[str, Tensor]] = [{} for _ in groups]
+        targets: list[tuple[Tensor, anatomy.Part]] = []
+        for index, group in enumerate(groups):
+            for name, parts in group.items():
+                base = parts[0].base
+                if len(parts) == 1 and not parts[0].adapters and base.dtype == dtype and base.is_contiguous():
+                    tensors[index][name] = base.detach()
+                    continue
+                sizes = [len(part.base) for part in parts]
+                shape, copy = (sum(sizes), *base.shape[1:]), previous.pop((index, name), None)
+                if copy is None or (copy.shape, copy.dtype, copy.device) != (shape, dtype, base.device):
+                    copy = torch.empty(shape, dtype=dtype, device=base.device)
+                tensors[index][name] = self._copies[index, name] = copy
+                targets += zip(copy.split(sizes), parts, strict=True)
+        _write(targets)
+        tensors[-1].setdefault("head", tensors[-1]["embedding"])
+        return Weights([Layer(**layer) for layer in tensors[: len(layers)]], **tensors[-1])
+
+
+def _write(targets: list[tuple[Tensor, anatomy.Part]]) -> None:
+    plain = [(target, part.base) for target, part in targets if not part.adapters]
+    if plain:
+        torch._foreach_copy_(*map(list, zip(*plain, strict=True)))
+    for target, part in targets:
+        if part.adapters:
+            merged = part.base.float()
+            for scale, up, down in part.adapters:
+                merged = torch.addmm(merged, up.float(), down.float(), alpha=scale)
+            target.copy_(merged)
