@@ -45,7 +45,7 @@ class FusedAttention(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         # Later releases of transformers say `cache`.
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
-        if not self._is_fused_step(hidden_states, attention_mask, cache):
+        if cache is None or not self._is_fused_step(hidden_states, attention_mask, cache):
             return super().forward(hidden_states, position_embeddings, attention_mask, *args, **kwargs)
 
         layer = cache.layers[self.layer_idx]
@@ -74,8 +74,8 @@ class FusedAttention(nn.Module):
     def _normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         return q, k
 
-    def _is_fused_step(self, hidden_states: Tensor, mask: Tensor | None, cache: Cache | None) -> bool:
-        if cache is None or hidden_states.shape[1] != 1 or self.config._attn_implementation != NAME:
+    def _is_fused_step(self, hidden_states: Tensor, mask: Tensor | None, cache: Cache) -> bool:
+        if hidden_states.shape[1] != 1 or self.config._attn_implementation != NAME:
             return False
         # The op has neither a gradient nor dropout.
         if torch.is_grad_enabled() or (self.training and self.attention_dropout > 0):

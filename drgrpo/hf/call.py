@@ -8,6 +8,8 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.cache_utils import Cache
 
+import custom_ops
+
 
 @dataclass(frozen=True)
 class Call:
@@ -62,3 +64,7 @@ class Call:
     def run_stock_loop(self, cache: Cache | None = None) -> Any:
         kwargs = self.kwargs if cache is None else self.kwargs | {self.cache_keyword: cache}
         return self.stock_loop(self.model, self.input_ids, self.processors, self.criteria, self.config, **kwargs)
+
+    def report_slow_path(self, reason: str) -> None:
+        if self.model.device.type == "cuda":
+            custom_ops.leave_fast_path(reason)

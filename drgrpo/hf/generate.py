@@ -6,10 +6,8 @@ from typing import Any
 import torch
 from transformers import GenerationMixin
 
-import custom_ops
-
 from ..errors import UsageError
-from . import attention, loop
+from . import attention, loop, routing
 from .call import Call
 
 
@@ -30,9 +28,16 @@ def decode(call: Call, engine_of: Callable[[Any], Any]) -> Any:
     is_plain = call.config.cache_implementation is None
     if call.cache is None or not (is_plain or call.config.cache_implementation == "static"):
         return call.run_stock_loop()
-    if reason := _why_cache_must_stay(call) or (is_plain and loop.why_cache_too_large(call)):
-        if is_plain:
-            _note(call, f"{reason}, so `generate` decodes through SDPA")
+    if reason := _why_cache_must_stay(call):
+        call.report_slow_path(f"{reason}, so `generate` runs as it does with sdpa")
+        return call.run_stock_loop()
+    if not is_plain:
+        return loop.run(call)
+
+    if (sequences := routing.try_engine(call, engine_of)) is not None:
+        return sequences
+    if reason := loop.why_cache_too_large(call):
+        call.report_slow_path(f"{reason}, so `generate` runs as it does with sdpa")
         return call.run_stock_loop()
     return loop.run(call)
 
@@ -47,7 +52,9 @@ def _check_room(call: Call) -> None:
             "Raise its max_cache_len, or lower max_new_tokens."
         )
     if not lengths or len(lengths) < len(layers):
-        _note(call, f"the given {type(call.cache).__name__} grows, rolls or moves, so `generate` decodes through SDPA")
+        call.report_slow_path(
+            f"the given {type(call.cache).__name__} grows, rolls or moves, so `generate` decodes through SDPA"
+        )
 
 
 def _why_cache_must_stay(call: Call) -> str | None:
@@ -67,8 +74,3 @@ def _why_cache_must_stay(call: Call) -> str | None:
     if not any(isinstance(module, attention.FusedAttention) for module in model.modules()):
         return "the model's attention modules are not the stock ones"
     return None
-
-
-def _note(call: Call, reason: str) -> None:
-    if call.model.device.type == "cuda":
-        custom_ops.leave_fast_path(reason)

@@ -18,11 +18,12 @@ import torch
 from transformers import CompileConfig
 from transformers.generation.logits_process import PrefixConstrainedLogitsProcessor
 
-import custom_ops
-
+from ..memory import free_bytes
 from .cache import ReusableCache, round_up_length
 from .call import Call
 
+# Where work is queued, so that the host has something to gain by not waiting for it.
+_DEFERRING_DEVICES = ("cuda",)
 _step_numbers = itertools.count()
 
 
@@ -74,10 +75,7 @@ def why_cache_too_large(call: Call) -> str | None:
     slot_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * head_size * model.dtype.itemsize
     needed = len(call.input_ids) * _cache_length(call) * slot_bytes
     held = sum(cache.held_bytes for cache in _kept.setdefault(model, _Kept()).idle_caches)
-    if needed <= held:
-        return None
-    unused = torch.cuda.memory_reserved(model.device) - torch.cuda.memory_allocated(model.device)
-    if needed <= (torch.cuda.mem_get_info(model.device)[0] + unused + held) / 2:
+    if needed <= held or needed <= (free_bytes(model.device) + held) / 2:
         return None
     return "a static cache for this many rows and tokens would take over half of the free memory"
 
@@ -85,14 +83,12 @@ def why_cache_too_large(call: Call) -> str | None:
 def run(call: Call) -> Any:
     """Run the stock loop on a reusable cache."""
     model, config = call.model, call.config
-    if not config.disable_compile and config.compile_config is None and (reason := _why_not_compiled(call)):
-        config.disable_compile = True
-        if model.device.type == "cuda":
-            custom_ops.leave_fast_path(f"{reason}, so `generate` is not compiled")
-
     with _borrowed_cache(model) as cache, _without_checkpointing(model):
+        if not config.disable_compile and config.compile_config is None and (reason := _why_not_compiled(call)):
+            config.disable_compile = True
+            call.report_slow_path(f"{reason}, so `generate` is not compiled")
         cache.restart(_cache_length(call))
-        cache.defers_stop_check = call.input_ids.is_cuda and _extra_step_goes_unseen(call)
+        cache.defers_stop_check = call.input_ids.device.type in _DEFERRING_DEVICES and _extra_step_goes_unseen(call)
         output = call.run_stock_loop(cache)
         if config.return_dict_in_generate:
             # The caller gets the kind of cache that `sdpa` would give, and the next call can't overwrite it.
@@ -157,17 +153,17 @@ def _borrowed_cache(model: Any) -> Iterator[ReusableCache]:
 
 @contextlib.contextmanager
 def _without_checkpointing(model: Any) -> Iterator[None]:
-    """A checkpointed layer in training mode drops the cache, though `generate` has no backward pass to save for."""
-    flags = [
-        (module, flag)
-        for module in model.modules()
-        for flag in ("gradient_checkpointing", "activation_checkpointing")
-        if module.training and vars(module).get(flag)
-    ]
-    for module, flag in flags:
-        setattr(module, flag, False)
+    """`generate` has no backward pass, yet checkpointed layers drop the cache and their input hook breaks the graph."""
+    checkpointed = [module for module in model.modules() if vars(module).get("gradient_checkpointing")]
+    hooks = model.get_input_embeddings()._forward_hooks
+    paused = {key: hook for key, hook in hooks.items() if "inputs_require_grad" in getattr(hook, "__name__", "")}
+    for module in checkpointed:
+        module.gradient_checkpointing = False
+    for key in paused:
+        del hooks[key]
     try:
         yield
     finally:
-        for module, flag in flags:
-            setattr(module, flag, True)
+        hooks.update(paused)
+        for module in checkpointed:
+            module.gradient_checkpointing = True

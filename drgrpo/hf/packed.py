@@ -14,6 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import AttentionInterface
 
 from ..errors import UsageError
+from .anatomy import causal_lm
 from .segments import FlashLayout, Layout, MaskedLayout, Segment, gather, has_flash, to_device, varying
 
 _ARCHITECTURES = {
@@ -25,11 +26,6 @@ _ATTENTION_NAME = "drgrpo_packed"
 _INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 
-def without_peft(model: Any) -> Any:
-    """The transformers model, with any adapter's layers still inside it."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
 def decoder_blocks(model: nn.Module) -> list[nn.Module]:
     """The modules that gradient checkpointing recomputes."""
     blocks: list[nn.Module] = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
@@ -39,14 +35,14 @@ def decoder_blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def why_not_packable(model: Any) -> str | None:
-    base = without_peft(model)
+    base = causal_lm(model)
     if f"{type(base).__module__}.{type(base).__name__}" not in _ARCHITECTURES:
         return f"only Qwen2, Qwen3, Llama and Mistral are packed, not {type(base).__name__}"
     if type(base.lm_head) is not nn.Linear or base.lm_head.bias is not None:
         return "the output layer has an adapter or a bias"
-    if base is not model and any(
+    if any(
         adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None)
-        for adapter in model.peft_config.values()
+        for adapter in getattr(model, "peft_config", {}).values()
     ):
         return "the adapter reads or extends the prompt"
     if any("forward" in vars(module) for layer in base.model.layers for module in (layer, layer.self_attn)):
@@ -58,7 +54,7 @@ class PackedDecoder:
     """The model between its embedding and its head."""
 
     def __init__(self, model: Any, compiled: bool, checkpointing: bool) -> None:
-        base = without_peft(model)
+        base = causal_lm(model)
         self.config, self.embedding, self.head = base.config, base.model.embed_tokens, base.lm_head
         self._rotary, self._norm = base.model.rotary_emb, base.model.norm
         AttentionInterface.register(_ATTENTION_NAME, _attention)

@@ -1,0 +1,134 @@
+"""Plain `generate` calls, run by the rollout engine.
+
+Everything here is an allow-list. An option that is not known to be honoured, such as one from a later release of
+transformers, sends the call to transformers' loop.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import (
+    EosTokenCriteria,
+    GenerationConfig,
+    MaxLengthCriteria,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from . import anatomy, wrappers
+from .call import Call
+
+_HONOURED_OPTIONS = {
+    *("do_sample", "temperature", "top_k", "top_p", "num_return_sequences", "max_length", "max_new_tokens"),
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+    # These act only through a logits processor, which is judged in its turn. With no EOS they make none.
+    *("min_length", "min_new_tokens"),
+    # This turns off transformers' auto-compile, which the engine does not use. TRL always sets it.
+    "disable_compile",
+    "transformers_version",
+}
+_HONOURED_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "synced_gpus"}
+# In the order in which the engine applies them, each with its name there and on the processor.
+_HONOURED_PROCESSORS = {TemperatureLogitsWarper: "temperature", TopKLogitsWarper: "top_k", TopPLogitsWarper: "top_p"}
+
+
+def try_engine(call: Call, engine_of: Callable[[Any], Any]) -> Tensor | None:
+    """What `generate` returns, or None if the engine can't honour the whole call."""
+    reason = _unhonoured_option(call) or _unhonoured_step(call) or _unhonoured_input(call)
+    if reason := reason or _unhonoured_model(call, engine_of(call.model)):
+        call.report_slow_path(f"{reason}, so `generate` runs transformers' loop instead of the engine")
+        return None
+    with wrappers.autocast_of_forward(call.model):
+        return _run(call, engine_of(call.model))
+
+
+def _unhonoured_option(call: Call) -> str | None:
+    defaults = GenerationConfig._get_default_generation_params()
+    for name, value in vars(call.config).items():
+        if name.startswith("_") or name in _HONOURED_OPTIONS or value is None:
+            continue
+        # A switch that has no default is off until it is set.
+        is_default = value == defaults[name] if name in defaults else value is False
+        if not is_default:
+            return f"{name} is set"
+    return None
+
+
+def _unhonoured_step(call: Call) -> str | None:
+    """The processors and criteria, which come from the options and from the caller."""
+    kinds_left = iter(_HONOURED_PROCESSORS)
+    for processor in call.processors:
+        if (
+            type(processor) not in kinds_left  # uses the iterator up, and so checks the order too
+            or getattr(processor, "filter_value", -math.inf) != -math.inf
+            or getattr(processor, "min_tokens_to_keep", 1) != 1
+            or getattr(processor, "top_p", 1) == 0
+        ):
+            return f"a {type(processor).__name__} is in use"
+    for criterion in call.criteria:
+        if type(criterion) not in (MaxLengthCriteria, EosTokenCriteria):
+            return f"a {type(criterion).__name__} is in use"
+    return None
+
+
+def _unhonoured_input(call: Call) -> str | None:
+    for name, value in call.kwargs.items():
+        if value is not None and name not in _HONOURED_INPUTS and name != call.cache_keyword:
+            return f"{name} is given"
+    live = _live_tokens(call)
+    is_left_padded = live.shape == call.input_ids.shape and live.numel() and live[:, -1].all()
+    if not is_left_padded or (live[:, :-1] > live[:, 1:]).any():
+        return "the prompts are not padded on the left alone"
+    positions = call.kwargs.get("position_ids")
+    if positions is not None and (
+        positions.shape != live.shape or not torch.equal(positions.cpu()[live], (live.cumsum(1) - 1)[live])
+    ):
+        return "position_ids is given"
+    return None
+
+
+def _unhonoured_model(call: Call, engine: Any) -> str | None:
+    total_length = call.input_ids.shape[1] + call.max_new_tokens
+    if call.max_new_tokens < 1 or total_length > anatomy.max_length(call.model):
+        return "the length asked for is outside the model's range"
+    if not wrappers.forward_is_stock(call.model):
+        return "the model's forward is replaced"
+    return engine.why_not_fused(total_length)
+
+
+def _live_tokens(call: Call) -> Tensor:
+    mask = call.kwargs.get("attention_mask")
+    return torch.ones(call.input_ids.shape, dtype=torch.bool) if mask is None else mask.cpu().bool()
+
+
+def _run(call: Call, engine: Any) -> Tensor:
+    lengths = _live_tokens(call).sum(1).tolist()
+    prompts = [row[-length:] for row, length in zip(call.input_ids.tolist(), lengths, strict=True)]
+    # Copies of a prompt share its prefill and its cache, be they from `num_return_sequences` or from the caller.
+    copies = math.gcd(*(len(list(run)) for _, run in itertools.groupby(prompts)))
+    vocabulary = range(anatomy.vocabulary(call.model))
+    eos_ids = [token for criterion in call.criteria for token in _eos_ids(criterion) if token in vocabulary]
+    rollout = engine.generate(
+        prompts[::copies], n=copies, max_new_tokens=call.max_new_tokens, eos_token_id=eos_ids, **_sampling(call)
+    )
+    completions = rollout.tokens
+    if (pad := call.config._pad_token_tensor) is not None:
+        completions = torch.where(rollout.mask, completions, pad.to(completions.device))
+    return torch.cat([call.input_ids, completions.to(call.input_ids.device, torch.long)], dim=1)
+
+
+def _eos_ids(criterion: Any) -> list[int]:
+    return criterion.eos_token_id.flatten().tolist() if type(criterion) is EosTokenCriteria else []
+
+
+def _sampling(call: Call) -> dict[str, Any]:
+    if not call.config.do_sample:
+        # With a seed, greedy decoding leaves torch's generator alone, as transformers' does.
+        return {"temperature": 0.0, "seed": 0}
+    names = [_HONOURED_PROCESSORS[type(processor)] for processor in call.processors]
+    return {name: getattr(processor, name) for name, processor in zip(names, call.processors, strict=True)}
