@@ -41,9 +41,13 @@ def test_a_layer_and_the_read_out_compile_once(counter, family, settings, graphs
     compiled, eager = (make_updater(model(), compile_layers=on, **settings) for on in (True, False))
     for shape in [{}, *OTHER_SHAPES]:
         batch = saved_batch(model(), **shape)
+        batch.advantages += 0.25  # Or two equal answers would cancel.
         batch.step(compiled), batch.step(eager)
         assert distance(gradients(compiled), gradients(eager)) < 1e-4
         assert counter.frame_count == graphs
+    batch.advantages.zero_()
+    batch.step(compiled)
+    assert counter.frame_count == graphs
 
 
 def test_the_count_catches_lengths_that_are_compiled_in(counter, monkeypatch):

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-import torch
-
 
 @dataclass(frozen=True)
 class Row:
@@ -46,10 +44,3 @@ def split(rows: Sequence[Row], budget: int, cost: Callable[[Sequence[Row]], int]
             else:
                 runs.append(piece)
     return runs
-
-
-def free_bytes(device: torch.device) -> int:
-    """What this process can still allocate on a GPU, under `set_per_process_memory_fraction` too."""
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)

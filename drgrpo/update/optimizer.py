@@ -90,7 +90,7 @@ class MasterOptimizer:
         self._world.reduce(self._buffer)
         norm = nn.utils.get_total_norm(list(self._gradients.values()))
         # The fused kernel's hooks for loss scaling clip and skip with no further pass and no wait for the host.
-        self._local.grad_scale = (norm / self._max_norm).clamp(min=1) if self._max_norm else None
+        self._local.grad_scale = (norm / self._max_norm).clamp(min=1)
         self._local.found_inf = (~norm.isfinite()).float()
         for group in self._adamw.param_groups:
             group["lr"] = learning_rate
@@ -104,8 +104,6 @@ class MasterOptimizer:
         weights, masters = list(self._master_of), list(self._master_of.values())
         if weights[0] is not masters[0]:
             torch._foreach_copy_(weights, masters)
-        # Fused kernels write without saying so, and copies of the weights are refreshed by version.
-        torch.autograd.graph.increment_version(weights)
 
 
 def _adamw(masters: list[Tensor], config: Config, sharded: bool) -> Any:

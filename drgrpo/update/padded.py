@@ -12,7 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.profiler import record_function
 from torch.utils.checkpoint import checkpoint
 
-from ..hf.packed import decoder_blocks, without_peft
+from ..hf.anatomy import causal_lm
+from ..hf.packed import decoder_blocks
 from .microbatches import Row, padded_tokens
 
 LossOf = Callable[[slice, Tensor], Tensor]
@@ -27,7 +28,7 @@ class PaddedScorer:
     def __init__(self, model: Any, temperature: float, checkpointing: bool) -> None:
         self._model, self._temperature = model, temperature
         self._checkpointed = decoder_blocks(model) if checkpointing else []
-        self._trims_logits = "logits_to_keep" in inspect.signature(without_peft(model).forward).parameters
+        self._trims_logits = "logits_to_keep" in inspect.signature(causal_lm(model).forward).parameters
 
     def tokens_within(self, memory: int) -> int:
         """About how many tokens can go forward and backward in `memory` bytes."""

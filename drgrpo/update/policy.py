@@ -12,8 +12,9 @@ from custom_ops.backends import leave_fast_path, triton_or_torch
 
 from ..config import Config
 from ..hf.packed import PackedDecoder, why_not_packable
+from ..memory import free_bytes
 from .metrics import UpdateWarning
-from .microbatches import Row, free_bytes, split
+from .microbatches import Row, split
 from .optimizer import MasterOptimizer
 from .packed import PackedScorer
 from .padded import LossOf, PaddedScorer

@@ -21,7 +21,7 @@ FORMAT_VERSION = "1"
 def save_state(optimizer: MasterOptimizer, world: World, folder: Path) -> None:
     """One file, the same for any number of ranks, sharded or not."""
     held = world.gather_objects({name for name in optimizer.masters if optimizer.state_of(name)})
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, master in optimizer.masters.items():
         state = optimizer.state_of(name)
         if name not in held[0]:

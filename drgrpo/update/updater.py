@@ -95,7 +95,11 @@ class Updater:
             losses = self._objective.token_losses(logprobs, before, batch.advantages[span], anchor, batch.sampled[span])
             return (losses * batch.weights[span]).sum()
 
-        return self._policy.differentiate(batch.rows, loss_of) if batch.teaches else self._policy.score(batch.rows)
+        if batch.teaches:
+            return self._policy.differentiate(batch.rows, loss_of)
+        # A pass for the metrics alone is not worth compiling a graph for.
+        with torch.compiler.set_stance("force_eager"):
+            return self._policy.score(batch.rows)
 
     def _tally_sampling(self, tally: Tally, batch: TokenBatch, old: Tensor) -> None:
         gap = (old - batch.sampled).abs()
