@@ -105,7 +105,7 @@ def _cell(row: dict[str, Any], spellings: list[str]) -> Any:
         if len(values) > 1:
             raise UsageError(f"the columns {listing(spellings)} differ only in case or spaces. Rename one.")
         value = values[0] if values else None
-    if hasattr(value, "tolist"):  # NumPy and torch
+    if value is not None and hasattr(value, "tolist"):  # NumPy and torch
         value = value.tolist()
     is_blank = (isinstance(value, str) and not value.strip()) or (isinstance(value, float) and math.isnan(value))
     return None if is_blank else value

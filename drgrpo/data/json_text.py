@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from array import array
 from collections import Counter
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ class _Numeral(str):
 
 
 def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    record = dict(pairs)
+    record = {sys.intern(key): value for key, value in pairs}  # one copy of each key, not one a row
     if len(record) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {quote(key)} occurs twice")
@@ -43,15 +44,12 @@ def read_json(text: str, reading: Reading, request: Request) -> Table:
         reading.format, table = "JSON", Table(reading, inner)
 
     as_typed = {*request.prompt_names, *request.answer_names}
-    keys: dict[str, str] = {}  # one copy of each key, not one a row
     for index, row in enumerate(table.rows):
         if not isinstance(row, dict):
             example = '{"prompt": ..., "answer": ...}'
             raise UsageError(f"{table.where(index)}: expected an object such as {example}, found {quote(row)}.")
         try:
-            table.rows[index] = {
-                keys.setdefault(key, key): _settle(value, keep_text=fold(key) in as_typed) for key, value in row.items()
-            }
+            table.rows[index] = {key: _settle(value, keep_text=fold(key) in as_typed) for key, value in row.items()}
         except (ValueError, RecursionError):
             raise UsageError(f"{table.where(index)}: a number is too long, or values are nested too deeply.") from None
     return table

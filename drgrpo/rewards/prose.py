@@ -9,19 +9,25 @@ from .quantities import Number, Quantity, find_quantities
 SENTENCE_END = re.compile(r"(?<!\bapprox)(?<!\bRs)[.!?]\**+(?=\s|\Z)|\n|。")
 CORRECTION = re.compile(
     r"\b(?:wait|oops|actually|sorry|mistake|error|wrong|incorrect|correct(?:ion|ed|ing)|rather|i mean|scratch that"
+    r"|forgot|missed|meant|hmm+|should (?:be|have)|but(?=[ $\\(]*(?:boxed\{)?\Z)"
     r"|no(?=[,.:!])|mis(?:add|count|read|calculat)\w{0,4}|re-?(?:check|comput|calculat|count|do)\w{0,4})\b",
     re.IGNORECASE,
 )
 _DOUBT = r"\b(?:or(?! rather)|maybe|perhaps|possibly|alternatively|otherwise|(?:could|might|may) (?:also |well )?be)\b"
-DOUBT = re.compile(rf"{_DOUBT}|\b(?:either|options?|guess|possibility|candidates?|alternative)\b", re.IGNORECASE)
+DOUBT = re.compile(
+    rf"{_DOUBT}|\b(?:either|options?|guess|possibility|candidates?|alternative|another)\b", re.IGNORECASE
+)
 
 _FILLER = r"(?:\W|\b(?:it|that|is|s|be|was|even|about|around|just|else|the|answer|total|[a-z](?= ?=))\b)"
 _OFFERS_NEXT = re.compile(rf"{_DOUBT}{_FILLER}{{0,20}}+\Z", re.IGNORECASE)
-_LEAVES_OPEN = re.compile(r"(?: [a-z]{1,20})?,? \(?or (?:more|less|fewer|higher|lower|greater|above|below)\b")
+_LEAVES_OPEN = re.compile(
+    r"(?: [a-z]{1,20})?,? \(?or (?:more|less|fewer|higher|lower|greater|above|below|something|[a-z]+(?:teen|ty)"
+    r"|zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve)\b(?! (?:dozen|half|third|quarter))"
+)
 _OPENS_WITH = re.compile(r"(?:\W|\b(?:about|approximately|exactly|equal to|[a-z](?= ?=))\b){0,20}+", re.IGNORECASE)
 _BOUND = re.compile(r"\W{0,9}(?:at least|at most|up to|over|under|above|below)\W{0,9}", re.IGNORECASE)
 _LIST_GAP = re.compile(
-    r"°?(?: ?(?!and\b|to\b)(?P<unit>[a-z]{1,20}+))?[ ,;|&/]{0,4}+(?P<word>and |to |through |\.\.\.,? ?)?(?:[a-z] ?= ?)?"
+    r"°?(?: ?(?!(?:and|to|through|vs)\b)(?P<unit>[a-z]{1,20}+))?[ ,;|&/]{0,4}+(?P<word>and |to |through |vs\.? |\.\.\.,? ?)?(?:[a-z] ?= ?)?"
 )
 _UNIT = re.compile(r"°? ?(?!(?:and|or)\b)([a-z]{1,20})")
 _SETTING = re.compile(r"\b(?:on|in|after|by|at|for|during) (?:[a-z]{1,20} )?\Z", re.IGNORECASE)
@@ -44,7 +50,8 @@ _GAP = 120  # characters: numbers further apart have nothing to do with each oth
 def stated_number(before: str, statement: str, after: str) -> Number | None:
     """The number in a marked answer, unless it or the text around it offers another."""
     statement = re.sub(r"\A- (?=\d)", "-", plain(statement).strip())
-    text, quantities, inside = "", [], []
+    text = ""
+    quantities: list[Quantity] = []
     for place, piece in enumerate((plain(before), statement, plain(after))):
         piece, bold = _without_bold(piece)
         found = find_quantities(piece, offset=len(text))
@@ -71,6 +78,8 @@ def concluding_number(reply: str) -> Number | None:
         return None
     start = max((end.end() for end in SENTENCE_END.finditer(text, 0, quantities[-1].start + 1)), default=0)
     sentence = [quantity for quantity in quantities[:-1] if quantity.start >= start] + quantities[-1:]
+    if len(sentence) == 1 and _BOUND.fullmatch(text, start, sentence[0].start):
+        return None
     return _unless_hedged(text, quantities, _conclusion(text, sentence, bold))
 
 
@@ -116,7 +125,8 @@ def _unless_hedged(text: str, quantities: list[Quantity], chosen: Quantity) -> N
     # Outwards in each direction, for as long as the neighbours are alternatives: 17, 18, 18 is still a list.
     for neighbours in (quantities[place::-1], quantities[place:]):
         for near, far in pairwise(neighbours):
-            if not _are_alternatives(text, *sorted((near, far), key=lambda quantity: quantity.start), chosen):
+            first, second = (near, far) if near.start < far.start else (far, near)
+            if not _are_alternatives(text, first, second, chosen):
                 break
             if far.number is None or not far.number.matches(chosen.number):
                 return None
@@ -132,6 +142,8 @@ def _are_alternatives(text: str, first: Quantity, second: Quantity, chosen: Quan
         return not second.is_calculation or (first.is_calculation and second.number is not None)
     if first.is_calculation or second.is_calculation:
         return False
+    if gap.startswith(" if ") and text.startswith((" if ", " otherwise"), second.end):
+        return True
     if SENTENCE_END.search(gap):
         return _stands_alone(text, first) and _stands_alone(text, second) and not re.search(r"[\w#]", gap)
     if gap.strip() == "(":

@@ -12,7 +12,7 @@ _DECIMAL = rf"(?:(?:{_INTEGER})(?:\.\d++)?|(?<![\w.])\.\d++)"
 _SCALES = {"hundred": 100, "k": 10**3, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _NUMBER = re.compile(
     rf"""
-    (?P<sign>(?<![a-z0-9)%])-|\bnegative\ |(?<=is\ )minus\ )?
+    (?P<sign>(?<![a-z0-9)%])-|\bnegative\ |(?:\A|(?<=is\ ))minus\ )?
     (?<![a-z\d])
     (?:(?P<whole>\d{{1,30}})(?:\ |\ and\ )(?=\d{{1,2}}/\d))?
     (?P<top>{_DECIMAL})

@@ -17,7 +17,7 @@ _MARKER = re.compile(
     | (?P<tag><answer>)
     | (?P<hashes>(?<!\#)\#{4}(?!\#))
     | (?P<phrase>
-        (?<!this\ )(?<!that\ )(?<!your\ )(?<!wrong\ )(?<!previous\ )\b(?:final\ )?answer\b\**+
+        (?<!this\ )(?<!that\ )(?<!your\ )(?<!wrong\ )(?<!previous\ )\b(?:(?:final\ )?answer|final\ result)\b\**+
         (?:(?:\ to\ [a-z ]{1,30}?)?\ (?:is|(?:should|would|must|will)\ be)\b\**+\ ?:?|\ ?[:=]|(?=\ ?\n))
       )
     """,
@@ -29,6 +29,7 @@ _LEAD_IN = re.compile(r"(?:\s|\*\*(?=\s)|\\\[|\$\$){0,40}+")
 _HEADING = re.compile(r"\**(?:\d{1,2}[.)] \**[A-Za-z]|[A-Za-z]{2,}\b[^\n]*[ :])")
 _WORD = re.compile(r"(?<![\\a-z])[a-z]{2,}")
 _EMPTY_WORDS = {"the", "answer", "is", "it", "so", "and", "also"}
+_CLOSING_WORDS = {"final", "finally", "correct", "total", "therefore", "thus", "hence"}
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,8 @@ def visible_reply(completion: str) -> str:
     reply = completion.rpartition("</think>")[2]
     if "<think>" in reply:
         return ""
-    # Up to the first space goes too, so that the cut never makes a number of another's tail.
-    return reply if len(reply) <= WINDOW else re.sub(r"\A\S*", "", reply[-WINDOW:])
+    # The cut must not make a number of another's tail.
+    return reply if len(reply) <= WINDOW else re.sub(r"\A[\d.,/]*", "", reply[-WINDOW:])
 
 
 def find_statements(reply: str) -> list[Statement]:
@@ -65,10 +66,11 @@ def _read_statement(reply: str, marker: re.Match[str]) -> Statement | None:
     start = marker.end()
     if marker["box"]:
         end = _closing_brace(reply, start)
-        return Statement("box", start, end or start + MAX_STATEMENT, reply[start:end] if end else "")
+        return Statement("box", start, end or start, reply[start:end] if end else "")
     if marker["tag"]:
         text, *closed = re.split("(?i)</answer>", reply[start : start + MAX_STATEMENT], maxsplit=1)
-        return None if _ENCLOSED.search(text) else Statement("tag", start, start + len(text), text if closed else "")
+        text = text if closed else ""
+        return None if _ENCLOSED.search(text) else Statement("tag", start, start + len(text), text)
 
     lead_in = _LEAD_IN.match(reply, start)
     start = lead_in.end() if lead_in else start
@@ -115,7 +117,8 @@ def _supersedes(reply: str, earlier: Statement, later: Statement) -> bool:
         return not DOUBT.search(sentences[-1], max(corrections[-1] - gap.rfind(sentences[-1]), 0))
     if DOUBT.search(sentences[-1]) or not SENTENCE_END.search(gap):
         return False
-    return bool(_words(gap) - _words(reply[max(earlier.start - 80, 0) : earlier.start].lower()))
+    new_words = _words(gap) - _words(reply[max(earlier.start - 80, 0) : earlier.start].lower())
+    return len(new_words) > 1 or not new_words.isdisjoint(_CLOSING_WORDS)
 
 
 def _words(text: str) -> set[str]:

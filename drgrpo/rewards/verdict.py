@@ -14,10 +14,13 @@ from .statements import Statement, find_statements, is_hedged, visible_reply
 
 _CONTEXT = 150  # characters on each side of a marked answer in which another may be offered
 _RETRACTION = re.compile(
-    r"\b(?:(?:that|this|which)(?: is|'s| was) (?:wrong|incorrect|not right|not correct)|oops|scratch that|correction:"
-    r"|i made an? (?:mistake|error)|no,? wait|wait,? no|(?:actually|wait|no),? it(?:'s| is| should be))",
+    r"\b(?:that|this)(?: is|'s| was) (?:wrong|incorrect|not right|not correct)|\bscratch that|\bcorrection:"
+    r"|(?<!if )\bi made an? (?:mistake|error)|\bno,? wait|\bwait,? no\b"
+    # A milder word takes an answer back only where another value follows.
+    r"|\b(?:wait|oops|sorry|actually|no,)[^=\n]{0,80}?\b(?:it's|it is|should be|i meant?|total is)(?= \W{0,3}\d)",
     re.IGNORECASE,
 )
+_DENIAL = re.compile(r"(?:\bnot|n't)(?: be)?[ $\\(]*\Z", re.IGNORECASE)
 # What stands in for a missing value, and numbers as accountants and other locales write them: (12), 12-, 1.234.567.
 _UNREADABLE = re.compile(
     r"|n/a|nan|null|tbd|todo|#[a-z/0]+[!?]?|[-?.\s]+|\(\$?\d+(?:\.\d+)?\)|\(\$?\d{1,3}(?:,0\d\d)+\)|[\d.,]+ ?-"
@@ -60,6 +63,8 @@ def final_number(reply: str) -> Number | None:
         return None
     before, after = reply[max(last.start - _CONTEXT, 0) : last.start], reply[last.end : last.end + _CONTEXT]
     before = re.sub(r"(?:\\(?:boxed|fbox) ?\{|<answer>)\Z", " ", before)
+    if _DENIAL.search(before):
+        return None
     number = stated_number(before, last.text, after.removeprefix("}") if last.kind == "box" else after)
 
     def differs(earlier: Statement) -> bool:
@@ -99,7 +104,7 @@ def _spelling(expression: str) -> str:
     """Equal for two texts that differ only in spacing, style or, if they are words, case."""
     text = re.sub(r"\\(?:text[a-z]{0,2}|math(?:bf|rm))\{([^{}]*)\}", r"\1", expression)
     text = re.sub(r"\\(?:left|right)\b|\\[,;! ]|\$", "", text).replace("\\dfrac", "\\frac").strip()
-    return "".join((text.strip("()").casefold() if _is_words(text) else text).split())
+    return "".join((text if _is_formula(text) else text.strip("()").casefold()).split())
 
 
 def _is_formula(gold: str) -> bool:

@@ -120,7 +120,7 @@ def test_any_gold_is_read_or_refused(gold):
 def test_a_megabyte_of_anything_is_wrong_and_does_not_hide_an_answer_after_it(piece):
     flood = piece * (2**20 // len(piece))
     assert reward(flood, "18") == reward(rf"\boxed{{{flood}}}", "18") == 0
-    assert reward(flood + "\n" + "So much for that. " * 80 + "\n#### 18", "18") == 1
+    assert reward(flood + "\nSo much for that.\n#### 18", "18") == 1
 
 
 def test_the_window_does_not_make_a_number_of_the_tail_of_another():
