@@ -1,0 +1,71 @@
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from drgrpo.cli import main
+from tests.training import assert_same_run, checkpoints, final_weights, read_lines, start, without_usage, write_job
+
+ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def torchrun(processes, *arguments, **environment):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        rendezvous = ["--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    command = ["-m", "torch.distributed.run", "--nproc-per-node", processes, *rendezvous, *arguments]
+    with start(*command, **environment) as process:
+        try:
+            output = process.communicate(timeout=300)[0]
+        except subprocess.TimeoutExpired:
+            process.terminate()
+            pytest.fail(f"the processes hang:\n{process.communicate()[0]}")
+    assert process.returncode == 0, output
+    return output
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the run to compare with would be on the GPU")
+def test_two_processes_give_the_result_of_one(tmp_path):
+    # Three prompts split unevenly, and one evaluation prompt leaves a process with none.
+    # The large epsilon keeps AdamW from blowing up the rounding of gradients near zero.
+    job = write_job(tmp_path, eval_size=1, beta=0.1, num_iterations=2, adam_epsilon=1e-3, completions_steps=1)
+    one, two = tmp_path / "one", tmp_path / "two"
+    assert main(["train", job, "--output-dir", str(one)]) == 0
+    output = torchrun(2, "-m", "drgrpo", "train", job, "--output-dir", two, **ON_CPU)
+
+    assert output.count("step 3 (100%)") == output.count("Before:") == 1
+    assert json.loads((two / "config.json").read_text())["processes"] == 2
+    assert read_lines(two / "completions.jsonl") == read_lines(one / "completions.jsonl")
+    assert without_usage(read_lines(two / "evaluations.jsonl")) == without_usage(read_lines(one / "evaluations.jsonl"))
+    for got, expected in zip(*(without_usage(read_lines(run / "metrics.jsonl")) for run in (two, one)), strict=True):
+        assert got == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    torch.testing.assert_close(final_weights(two), final_weights(one), atol=1e-5, rtol=0)
+
+
+def test_what_stops_one_process_stops_both(tmp_path):
+    torchrun(2, "-m", "tests.cli.two_ranks", tmp_path, **ON_CPU)
+    first, second = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in (0, 1))
+    assert first == second
+    assert (first["signal"], checkpoints(tmp_path / "signal")) == ("SystemExit: 143", ["checkpoint-2", "checkpoint-5"])
+    assert_same_run(tmp_path / "signal", tmp_path / "unbroken")
+    assert first["reward"].startswith("RewardError: The reward reward raised ZeroDivisionError")
+    assert checkpoints(tmp_path / "reward") == ["checkpoint-1"]
+    assert first["time"] <= 2
+    assert "already holds a run" in first["taken"]
+    assert "prompts_per_step of at least 2" in first["one prompt"]
+
+
+@pytest.mark.gpu
+def test_one_process_trains_under_nccl(tmp_path):
+    job = write_job(tmp_path, dtype="bfloat16", shard_optimizer=True)
+    torchrun(1, "-m", "drgrpo", "train", job, "--output-dir", tmp_path / "run")
+    metrics = read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert [line["step"] for line in metrics] == [1, 2, 3]
+    assert all(line["grad_norm"] > 0 for line in metrics)
+    assert json.loads((tmp_path / "run" / "config.json").read_text())["device"] == torch.cuda.get_device_name()
+    assert checkpoints(tmp_path / "run") == ["checkpoint-3"]

@@ -1,0 +1,40 @@
+"""Run under torchrun by `test_torchrun.py`. In each scene something happens to the second process alone."""
+
+import json
+import signal
+import sys
+import time
+from pathlib import Path
+
+from drgrpo.distributed import World
+from tests.training import even_share, make_trainer
+
+SLEEP = 1.0
+
+
+def scene(folder, world, event, **settings):
+    def reward(completion_ids, trainer_state, **_):
+        if world.rank == 1 and trainer_state.global_step == 1:
+            event()
+        return even_share(completion_ids)
+
+    try:
+        trainer = make_trainer(folder, rewards=reward, **{"max_steps": 5, "eval_size": 0} | settings)
+        return trainer.train()["step"]
+    except BaseException as error:
+        return f"{type(error).__name__}: {error}"
+
+
+if __name__ == "__main__":
+    root, world = Path(sys.argv[1]), World.from_env()
+    outcomes = {
+        "signal": scene(root / "signal", world, lambda: signal.raise_signal(signal.SIGTERM)),
+        "reward": scene(root / "reward", world, lambda: 1 / 0),
+        "time": scene(root / "time", world, lambda: time.sleep(SLEEP), max_minutes=SLEEP / 60),
+        "taken": scene(root / "time", world, lambda: None),
+        "resumed": scene(root / "signal", world, lambda: None, resume=True, shard_optimizer=True),
+        "unbroken": scene(root / "unbroken", world, lambda: None),
+        "one prompt": scene(root / "one", world, lambda: None, prompts_per_step=1),
+    }
+    (root / f"rank-{world.rank}.json").write_text(json.dumps(outcomes))
+    world.close()
