@@ -195,7 +195,7 @@ def test_cuda_graphs_are_recorded_once_and_replay_as_eager(monkeypatch):
     assert counts == {"capture_begin": 0, "replay": 7 * len(batches)}
     assert counters["inductor"]["cudagraph_skips"] == 0 and not counters["graph_break"]
 
-    exact = model_with("sdpa", device="cuda")
+    exact = model_with("sdpa", device="cuda", eos_token_id=None)
     exact.load_state_dict(model.state_dict())
     for inputs, output in zip(batches, outputs, strict=True):
         # Both others are fed the replay's tokens, so that one rounding does not change all that follows.

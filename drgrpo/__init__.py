@@ -57,10 +57,10 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-def _engine_of(model: Any) -> "Engine":
-    from .rollout import Engine
+def _engine_of(model: Any) -> Any:
+    from .rollout.engine import ModelEngine
 
-    return Engine.of(model)
+    return ModelEngine.of(model)
 
 
 def _install_switch() -> None:

@@ -38,4 +38,5 @@ def engine_calls(monkeypatch):
 @pytest.fixture
 def nothing_reported_yet(monkeypatch):
     """A slow path is reported once in a process."""
+    monkeypatch.delenv("DRGRPO_STRICT", raising=False)
     monkeypatch.setattr(custom_ops.backends, "_reported", set())

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import drgrpo
 from drgrpo.hf import loop
+from drgrpo.rollout.engine import ModelEngine
 from tests.hf.helpers import LAYERS, STATIC, generate, is_fused, model_with, pair, prompts
 from tests.models import FAMILIES, SMOLLM2
 
@@ -174,7 +175,7 @@ def test_a_deleted_model_frees_its_weights_cache_and_engine():
     generate(model)
     generate(model, **STATIC)
     cache = loop._kept[model].idle_caches[0]
-    held = [weakref.ref(x) for x in (model, model.lm_head.weight, cache.layers[0].keys, drgrpo.Engine.of(model))]
+    held = [weakref.ref(x) for x in (model, model.lm_head.weight, cache.layers[0].keys, ModelEngine.of(model))]
     del model, cache
     gc.collect()
     assert [reference() for reference in held] == [None] * 4

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from drgrpo.rollout import Engine
+from drgrpo.rollout.engine import ModelEngine
 from tests.update.helpers import LIMIT, make_updater, small_model
 
 PROMPTS = [[5, 6, 7, 8, 9], [10], [11, 12, 13]]
@@ -24,7 +24,7 @@ ADVANTAGES = torch.tensor([0.5, -0.5] * 3)
 def test_the_first_ratio_is_one_at_every_step(monkeypatch, device, settings):
     monkeypatch.setenv("DRGRPO_STRICT", "1" if device.type == "cpu" else "0")
     updater = make_updater(small_model(device=device), **settings)
-    engine, sampled = Engine(updater.model), []
+    engine, sampled = ModelEngine.of(updater.model), []
     sampling = {key: value for key, value in settings.items() if key in ("temperature", "top_p")}
     assert engine.why_not_fused(32) is None
     for _ in range(3):
