@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
+from torch.profiler import record_function
 
 import custom_ops
 
@@ -30,8 +31,6 @@ class Engine:
     `tokenizer` adds its EOS id and is needed for stop strings. `memory_budget` is the most bytes for the cache and the
     rows in flight: by default half of the GPU's free memory, or 4 GiB on a CPU. Only what a request can use is taken.
     """
-
-    _shared: ClassVar[weakref.WeakKeyDictionary[Any, "Engine"]] = weakref.WeakKeyDictionary()
 
     def __init__(self, model: Any, tokenizer: Any = None, *, memory_budget: int | None = None) -> None:
         if not hasattr(anatomy.causal_lm(model), "generate"):
@@ -81,18 +80,6 @@ class Engine:
             self._reader, self._demand, self._runner = WeightReader(), Capacity(), None
         torch.cuda.empty_cache()
 
-    @classmethod
-    def of(cls, model: Any) -> "Engine":
-        """The engine behind `model.generate`, which is freed with the model."""
-        if model not in cls._shared:
-            cls._shared[model] = cls(model)
-            cls._shared[model]._model = weakref.ref(model)
-        return cls._shared[model]
-
-    def why_not_fused(self, total_length: int) -> str | None:
-        model = self._model()
-        return "dropout is active" if anatomy.has_active_dropout(model) else anatomy.why_not_plain(model, total_length)
-
     def _run(self, model: Any, request: Request, transcript: Transcript) -> None:
         if reason := anatomy.why_not_plain(model, int(request.total_lengths.max())):
             custom_ops.leave_fast_path(f"{reason}, so rollouts run through transformers' loop")
@@ -134,6 +121,23 @@ class Engine:
         return (free_bytes(device) + held.rows * row_size + held.pages * page_size) // 2
 
 
+class ModelEngine(Engine):
+    """The engine behind `model.generate`, which is freed with the model."""
+
+    _shared: ClassVar[weakref.WeakKeyDictionary[Any, "ModelEngine"]] = weakref.WeakKeyDictionary()
+
+    @classmethod
+    def of(cls, model: Any) -> "ModelEngine":
+        if model not in cls._shared:
+            cls._shared[model] = cls(model)
+            cls._shared[model]._model = weakref.ref(model)
+        return cls._shared[model]
+
+    def why_not_fused(self, total_length: int) -> str | None:
+        model = self._model()
+        return "dropout is active" if anatomy.has_active_dropout(model) else anatomy.why_not_plain(model, total_length)
+
+
 class StockEngine(Engine):
     """The same rollouts, always through transformers' loop and the model's own attention."""
 
@@ -145,7 +149,9 @@ def _roll_out(runner: Runner, request: Request, transcript: Transcript) -> None:
     runner.configure(request)
     scheduler = Scheduler(request, runner.capacity)
     while not scheduler.is_done:
-        runner.prefill(scheduler.admit())
+        with record_function("drgrpo.prefill"):
+            runner.prefill(scheduler.admit())
         steps_left = int((scheduler.rows.last_slot - scheduler.rows.slot).max()) + 1
-        produced = runner.run(scheduler.state, scheduler.table, min(runner.burst, steps_left))
+        with record_function("drgrpo.decode"):
+            produced = runner.run(scheduler.state, scheduler.table, min(runner.burst, steps_left))
         scheduler.retire(transcript.extend(scheduler.completions, *produced))
