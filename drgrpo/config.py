@@ -53,6 +53,11 @@ class Config:
     top_p: float = _setting(1.0, "nucleus sampling; 1 is off", above=0, at_most=1)
     top_k: int = _setting(0, "sample among the k likeliest tokens; 0 is off", at_least=0)
     stop_strings: Sequence[str] = _setting((), "text that ends a completion, as an EOS token does")
+    prompt_sampler: Literal["uniform", "curriculum", "refill"] = _setting(
+        "uniform", "prompts are drawn evenly, by their measured success, or until enough groups have contrast"
+    )
+    refill_contrast: float = _setting(1.0, "refill until this share of a batch has contrast", above=0, at_most=1)
+    max_refills: int = _setting(3, "most further batches that refill rolls out in a step", at_least=1)
 
     loss_type: Literal["dr_grpo", "grpo", "dapo"] = _setting("dr_grpo", "the objective")
     scale_rewards: bool | None = _setting(None, "divide advantages by the group's deviation; follows loss_type")
@@ -86,6 +91,7 @@ class Config:
     eval_size: int | None = _setting(
         None, "most prompts to evaluate on; all of eval_data, or a tenth held out up to 500; 0 is none", at_least=0
     )
+    split_seed: int | None = _setting(None, "seed of the held-out split; follows seed", at_least=0, below=2**63)
     eval_steps: int = _setting(100, "steps between evaluations; 0 is only before and after", at_least=0)
     eval_samples: int = _setting(4, "samples a prompt for sampled accuracy and pass@k; 0 is greedy only", at_least=0)
 

@@ -23,9 +23,7 @@ _ROWS_AT_ONCE = {"cpu": 64, "cuda": 256}
 
 
 def is_correct(completion: Completion) -> bool:
-    """The first reward is the verifier: others, such as one for format, shape training but are not success."""
-    verdict = next(iter(completion.rewards.values()))
-    return verdict is not None and verdict >= 1
+    return completion.verdict is not None and completion.verdict >= 1
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:

@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Any
 
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
 from .batch import Rollout
 from .config import Config
 from .data import Prompts, decode_completions
@@ -24,6 +27,11 @@ class Completion:
     rewards: dict[str, float | None]
     extra: dict[str, Any]
     """What rewards gave to `log_extra`."""
+
+    @property
+    def verdict(self) -> float | None:
+        """The first reward is the verifier: others, such as one for format, shape training but are not success."""
+        return next(iter(self.rewards.values()))
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,13 @@ class Collector:
         """The groups of all processes, in the batch's order. A reward that fails on one process raises on all."""
         return [group for groups in together(self.world, lambda: self._score(prompts, share)) for group in groups]
 
+    def regroup(self, prompts: Prompts, shares: Sequence[Share], places: Sequence[int]) -> Share:
+        """The groups at `places` among those of several batches, as one batch that is shared out anew."""
+        gathered = [self.world.gather_objects(_split(share)) for share in shares]
+        groups = [group for batch in gathered for of_one_process in batch for group in of_one_process]
+        indices, rollouts = zip(*(groups[place] for place in places[self.world.share(places)]), strict=True)
+        return Share(list(indices), [list(prompts.ids[i]) for i in indices], _join(rollouts, self.world.device))
+
     def _score(self, prompts: Prompts, share: Share) -> list[Group]:
         if share.rollout is None:
             return []
@@ -104,6 +119,20 @@ class Collector:
             for i, text in enumerate(texts)
         ]
         return [Group(index, completions[i * n : (i + 1) * n], scores.metrics) for i, index in enumerate(share.indices)]
+
+
+def _split(share: Share) -> list[tuple[int, Rollout]]:
+    """Each prompt's index and its own rows, on the host."""
+    assert share.rollout is not None
+    parts = [tensor.cpu().chunk(len(share.indices)) for tensor in vars(share.rollout).values()]
+    # A view would be pickled with all of its storage.
+    return [(index, Rollout(*(part[i].clone() for part in parts))) for i, index in enumerate(share.indices)]
+
+
+def _join(rollouts: Sequence[Rollout], device: torch.device) -> Rollout:
+    tokens, logprobs, lengths, truncated = zip(*(vars(rollout).values() for rollout in rollouts), strict=True)
+    padded = [pad_sequence([row for part in parts for row in part], batch_first=True) for parts in (tokens, logprobs)]
+    return Rollout(*(tensor.to(device) for tensor in (*padded, torch.cat(lengths), torch.cat(truncated))))
 
 
 def _row(columns: dict[str, list[Any]], index: int) -> dict[str, Any]:

@@ -102,7 +102,7 @@ def _divide(
     size = config.eval_size or min(len(examples) // 10, _MOST_HELD_OUT)
     if not size:
         return examples, [], ["there are too few prompts to hold any out, so nothing is evaluated: give eval_data"]
-    train, held_out = hold_out(examples, size, config.seed)
+    train, held_out = hold_out(examples, size, config.seed if config.split_seed is None else config.split_seed)
     return train, held_out, [f"there is no eval_data, so {len(held_out):,} of {len(examples):,} prompts are held out"]
 
 

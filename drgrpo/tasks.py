@@ -10,7 +10,8 @@ from typing import Any, Self
 from .errors import UsageError
 
 PREFIX = "task:"
-SPLIT_SIZES = {"test": 300, "train": 8000}
+# `small` is the start of `train`, for short runs that should meet each prompt several times.
+SPLITS = {"test": slice(0, 300), "train": slice(300, 8300), "small": slice(300, 556)}
 
 Example = dict[str, Any]
 
@@ -19,6 +20,11 @@ def first_integer(completions: Sequence[str], answer: Sequence[str], **_: Any) -
     """The reward of `task:largest`: 1 if the first integer of the completion is the answer."""
     firsts = (re.search(r"\d+", completion) for completion in completions)
     return [float(first is not None and first[0] == gold) for first, gold in zip(firsts, answer, strict=True)]
+
+
+def final_digit(completions: Sequence[str], answer: Sequence[str], **_: Any) -> list[float]:
+    """The reward of `task:chain`: 1 if the completion's only `####` line is its last, and has the answer."""
+    return [float(text.partition("#### ")[2] == gold) for text, gold in zip(completions, answer, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -74,11 +80,10 @@ def task_examples(source: str, default_split: str = "train") -> list[Example]:
     """The examples of `task:NAME[:SPLIT]`, the same on every call."""
     name, _, split = source.removeprefix(PREFIX).partition(":")
     split = split or default_split
-    if name not in TASKS or split not in SPLIT_SIZES:
-        raise UsageError(f"there is no {source!r}: tasks are {' and '.join(TASKS)}, with splits train and test")
+    if name not in TASKS or split not in SPLITS:
+        raise UsageError(f"there is no {source!r}: tasks are {' and '.join(TASKS)}, with splits {', '.join(SPLITS)}")
     rng = random.Random(name)
     distinct: dict[Hashable, Example] = {}
-    while len(distinct) < sum(SPLIT_SIZES.values()):
+    while len(distinct) < SPLITS["train"].stop:
         distinct.setdefault(*TASKS[name](rng))
-    examples = list(distinct.values())
-    return examples[: SPLIT_SIZES["test"]] if split == "test" else examples[SPLIT_SIZES["test"] :]
+    return list(distinct.values())[SPLITS[split]]

@@ -3,7 +3,6 @@
 import math
 import os
 import random
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -12,7 +11,6 @@ from typing import Any
 
 import numpy
 import torch
-from torch.profiler import record_function
 
 from .callbacks import Callback, check_trackers
 from .config import Config
@@ -26,8 +24,8 @@ from .run.agreement import on_main
 from .run.files import read_record, write_record
 from .run.folder import check_folder
 from .run.lifecycle import Run
-from .run.usage import device_name, peak_memory_gib
-from .samplers import UniformSampler
+from .run.usage import Stopwatch, device_name, peak_memory_gib
+from .samplers import make_sampler
 from .schedule import Budget, Progress, derive_seed, learning_rate
 from .splits import prepare_splits
 from .terminal import remark
@@ -85,7 +83,7 @@ class Trainer:
             remark(f"note: {note}")
 
         self.progress, self.budget = Progress(), Budget.of(config, len(self.splits.train))
-        self.sampler = UniformSampler(len(self.splits.train), config.seed)
+        self.sampler = make_sampler(len(self.splits.train), config)
         model = load_model(config.model) if config.model else model
         self.updater = Updater(model.to(self.world.device), config, self.world)
         self.collector = Collector(self.model, processing_class, rewards, config, self.world)
@@ -111,23 +109,19 @@ class Trainer:
 
     def step(self) -> Step:
         """One step, with nothing written. If a reward fails, nothing has changed."""
-        config, prompts, started = self.config, self.splits.train, time.perf_counter()
+        watch = Stopwatch(self.world.device)
         self.prepare_rewards("step")
-        indices = self.sampler.peek(config.prompts_per_step)
-        with record_function("drgrpo.rollout"):
-            seed = derive_seed(config.seed, "rollout", self.progress.step)
-            share = self.collector.roll_out(prompts, indices, config.num_generations, seed=seed)
-            rolled_out = self._now()
-        with record_function("drgrpo.rewards"):
-            groups = self.collector.score(prompts, share)
-            if config.truncated_completions == "zero":
-                groups = [group.with_truncated_zeroed() for group in groups]
-            scored = self._now()
-        with record_function("drgrpo.update"):
-            metrics = group_metrics(groups) | self._update(share, groups)
-            self.sampler.advance(indices)
-            updated = self._now()
-        usage = self._account(groups, rolled_out - started, scored - rolled_out, updated - scored)
+        shares: list[Share] = []
+        groups: list[Group] = []
+        while indices := self.sampler.draw(groups):
+            with watch.phase("rollout"):
+                shares.append(self._roll_out(indices, first_stream=len(groups)))
+            with watch.phase("rewards"):
+                groups += self._score(shares[-1])
+        with watch.phase("update"):
+            metrics = group_metrics(groups) | self._update(shares, groups)
+            self.sampler.advance(groups)
+        usage = self._account(groups, **watch.seconds)
         return Step(asdict(self.progress) | metrics | usage, groups)
 
     def stop(self) -> None:
@@ -175,7 +169,29 @@ class Trainer:
             "processes": self.world.size,
         }
 
-    def _update(self, share: Share, groups: list[Group]) -> dict[str, float]:
+    def _roll_out(self, indices: list[int], first_stream: int) -> Share:
+        seed, n = derive_seed(self.config.seed, "rollout", self.progress.step), self.config.num_generations
+        return self.collector.roll_out(self.splits.train, indices, n, seed=seed, first_stream=first_stream)
+
+    def _score(self, share: Share) -> list[Group]:
+        groups = self.collector.score(self.splits.train, share)
+        zeroed = self.config.truncated_completions == "zero"
+        return [group.with_truncated_zeroed() if zeroed else group for group in groups]
+
+    def _update(self, shares: list[Share], groups: list[Group]) -> dict[str, float]:
+        """After refills, one batch is trained on: the first groups with contrast, then the first without."""
+        share = shares[0]
+        if len(shares) > 1:
+            ranked = sorted(range(len(groups)), key=lambda place: not groups[place].has_contrast)
+            places = sorted(ranked[: self.config.prompts_per_step])
+            share, groups = self.collector.regroup(self.splits.train, shares, places), [groups[at] for at in places]
+        metrics = self._learn_from(share, groups)
+        if self.config.prompt_sampler == "refill":
+            contrast = sum(group.has_contrast for group in groups) / len(groups)
+            metrics |= {"refill/batches": len(shares) - 1, "refill/contrast": contrast}
+        return metrics
+
+    def _learn_from(self, share: Share, groups: list[Group]) -> dict[str, float]:
         assert share.rollout is not None  # Each process has at least one prompt.
         config, mine = self.config, groups[self.world.share(groups)]
         rewards = [[math.nan if c.reward is None else c.reward for c in group.completions] for group in mine]
@@ -185,25 +201,20 @@ class Trainer:
         rate = learning_rate(config, self.budget, self.progress)
         return self.updater.step(share.prompt_ids, share.rollout, advantage, rate, keep) | {"learning_rate": rate}
 
-    def _account(self, groups: list[Group], rollout: float, reward: float, update: float) -> dict[str, float]:
+    def _account(self, groups: list[Group], rollout: float, rewards: float, update: float) -> dict[str, float]:
         """Advance `progress` by the slowest process's time, so that all see a budget end at the same step."""
-        mine = (rollout, reward, update, rollout + reward + update, peak_memory_gib(self.world.device))
-        rollout, reward, update, total, memory = map(max, zip(*self.world.gather_objects(mine), strict=True))
+        mine = (rollout, rewards, update, rollout + rewards + update, peak_memory_gib(self.world.device))
+        rollout, rewards, update, total, memory = map(max, zip(*self.world.gather_objects(mine), strict=True))
         tokens = sum(completion.length for group in groups for completion in group.completions)
         self.progress = self.progress.after_step(total, tokens)
         return {
             "rollout_time": rollout,
-            "reward_time": reward,
+            "reward_time": rewards,
             "update_time": update,
             "step_time": total,
             "tokens_per_second": tokens / rollout,
             "peak_memory_gib": memory,
         }
-
-    def _now(self) -> float:
-        if self.world.device.type == "cuda":
-            torch.cuda.synchronize(self.world.device)
-        return time.perf_counter()
 
 
 def _resolve(args: Config | None, model: Any, train_dataset: Any, eval_dataset: Any) -> Config:

@@ -45,7 +45,7 @@ def folder_from(variable):
 def kernels_replayed_by_graphs(profiler, path):
     """A kernel's event shares its correlation id with the runtime call that launched it."""
     profiler.export_chrome_trace(str(path))
-    events = json.loads(path.read_text(errors="replace"))["traceEvents"]
+    events = json.loads(path.read_text(errors="replace"), strict=False)["traceEvents"]
     replays = {event["args"]["correlation"] for event in events if event.get("name", "").startswith("cudaGraphLaunch")}
     kernels = [event for event in events if event.get("cat") == "kernel"]
     return len(replays), [kernel["name"] for kernel in kernels if kernel["args"]["correlation"] in replays]
@@ -68,8 +68,10 @@ def test_gsm8k_decodes_through_the_kernel_inside_a_replayed_graph(tmp_path, monk
             return step(trainer)
 
     monkeypatch.setattr(Trainer, "step", step_with_the_second_profiled)
+    monkeypatch.setattr(Trainer, "save_state", lambda *_: None)  # It is 6 GB, and other tests read checkpoints.
     # Random weights solve nothing, so a second reward gives the groups contrast and the update a gradient.
-    flags = "--max-steps 3 --eval-size 8 --eval-samples 0 --no-compile-layers --reward math_answer tests.training:even_share"
+    flags = "--max-steps 3 --eval-size 8 --eval-samples 0 --no-compile-layers"
+    flags += " --reward math_answer tests.training:even_share"
     assert (
         main(["train", "gsm8k", f"--model={model}", f"--train-data={data}", f"--output-dir={run}", *flags.split()]) == 0
     )
@@ -91,6 +93,7 @@ def test_a_run_learns_through_the_kernel(tmp_path):
     print(f"the apprentice took {steps} steps and {time.perf_counter() - started:.1f} s")
     config = Config(
         dtype="bfloat16",
+        reward=["drgrpo.tasks:final_digit"],
         compile_layers=False,
         prompts_per_step=32,
         max_completion_length=128,

@@ -1,7 +1,6 @@
 import pytest
 
 from drgrpo.config import Config
-from drgrpo.samplers import UniformSampler
 from drgrpo.schedule import Budget, Progress, derive_seed, learning_rate
 
 
@@ -37,14 +36,3 @@ def test_without_a_budget_a_run_is_one_pass():
 def test_seeds_are_fixed_for_ever_and_differ_by_purpose():
     assert derive_seed(0, "rollout", 0) == 8374352737654752217
     assert len({derive_seed(seed, "rollout", step) for seed in range(30) for step in range(30)}) == 900
-
-
-def test_each_epoch_has_every_prompt_once_in_a_new_order():
-    sampler, drawn = UniformSampler(10, seed=0), []
-    for _ in range(5):
-        assert sampler.peek(4) == sampler.peek(4)
-        drawn += sampler.peek(4)
-        sampler.advance(drawn[-4:])
-    assert sorted(drawn[:10]) == sorted(drawn[10:]) == list(range(10))
-    assert drawn[:10] != drawn[10:]
-    assert UniformSampler(10, seed=1).peek(10) != drawn[:10]

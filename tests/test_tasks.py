@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from drgrpo import apprentice
 from drgrpo.errors import UsageError
 from drgrpo.rewards import math_answer
-from drgrpo.tasks import Chain, first_integer, task_examples
+from drgrpo.tasks import Chain, final_digit, first_integer, task_examples
 
 
 def test_no_held_out_triple_is_trained_on_in_any_order():
@@ -26,6 +26,11 @@ def test_no_held_out_triple_is_trained_on_in_any_order():
 def test_the_first_integer_counts():
     completions = [" 42.", " 7, 42", " 421", "none"]
     assert first_integer(completions, answer=["42"] * 4) == [1, 0, 0, 0]
+
+
+def test_a_chain_has_one_answer_at_its_end():
+    completions = ["a 2-3=9\n#### 9", "a 2-3=9\n", "#### 99", "#### 5\n#### 9", "#### 9\n#### 5"]
+    assert final_digit(completions, answer=["9"] * 5) == [1, 0, 0, 0, 0]
 
 
 def test_a_chain_is_worked_as_documented():

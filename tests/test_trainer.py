@@ -228,3 +228,22 @@ def test_a_callback_sees_everything_and_can_stop_the_run(tmp_path):
     trainer = make_trainer(tmp_path, max_steps=50, callbacks=[Watcher()])
     trainer.train()
     assert events == [("evaluation", 0), ("step", 1), ("step", 2), ("evaluation", 2), ("finished", 2)]
+
+
+@pytest.mark.parametrize(("pool", "releases"), [(5, []), (30, [0, 2, 4])])
+def test_an_evaluations_cache_is_released_only_if_it_crowds_the_update(tmp_path, monkeypatch, pool, releases):
+    trainer = make_trainer(tmp_path, max_steps=4, eval_steps=2)
+    engine, generate, held, released = trainer.collector.engine, trainer.collector.engine.generate, [0], []
+
+    def generate_and_keep(prompt_ids, n, **settings):
+        held.append(1 if n == SETTINGS["num_generations"] else pool)
+        return generate(prompt_ids, n, **settings)
+
+    def release():
+        held[:] = [0]
+        released.append(trainer.progress.step)
+
+    engine.generate, engine.release = generate_and_keep, release
+    monkeypatch.setattr("drgrpo.run.lifecycle.spare_bytes", lambda device: 100 - max(held))
+    trainer.train()
+    assert released == [*releases, 4]  # The last is the end of the run.

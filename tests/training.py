@@ -43,6 +43,10 @@ def noisy(completion_ids, **_):
     return [reward + random.random() for reward in even_share(completion_ids)]
 
 
+# Two completions of a prompt agree half the time, so most steps refill.
+REFILLING = {"rewards": starts_even, "prompt_sampler": "refill", "num_generations": 2, "adam_epsilon": 1e-3}
+
+
 def byte_model(**overrides):
     """Its embedding is larger than its tokenizer, as those of many real models are."""
     settings = {"vocab_size": 320, "num_attention_heads": 2, "num_key_value_heads": 1, "eos_token_id": 0}

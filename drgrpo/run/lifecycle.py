@@ -22,12 +22,16 @@ from .files import discard, draft_of, publish, write_record
 from .folder import SUMMARY, RunFolder
 from .log import Log
 from .signals import StopSignals, exception_for
+from .usage import spare_bytes
 
 if TYPE_CHECKING:
     from ..trainer import Step, Trainer
 
 T = TypeVar("T")
 _GROUPS_SAVED = 2
+# The engine keeps the cache of its largest request. If an evaluation's takes more than this share of the spare memory,
+# the update needs that back more than the next rollout needs its graphs.
+_EVALUATION_MAY_KEEP = 1 / 8
 
 
 class Run:
@@ -93,7 +97,10 @@ class Run:
             self.check_signals()
 
         self._trainer.prepare_rewards("evaluation")
+        spare = spare_bytes(self._world.device)
         record = asdict(self._trainer.progress) | evaluate(self._trainer.collector, prompts, on_progress).record()
+        if spare_bytes(self._world.device) < spare * (1 - _EVALUATION_MAY_KEEP):
+            self._trainer.collector.engine.release()
         record |= paired_change((self._history or [record])[0]["greedy_correct"], record["greedy_correct"])
         self._history.append(record)
         self._on_main(lambda: self._evaluations.append(record))

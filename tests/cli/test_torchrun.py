@@ -7,7 +7,17 @@ import pytest
 import torch
 
 from drgrpo.cli import main
-from tests.training import assert_same_run, checkpoints, final_weights, read_lines, start, without_usage, write_job
+from tests.training import (
+    REFILLING,
+    assert_same_run,
+    checkpoints,
+    final_weights,
+    make_trainer,
+    read_lines,
+    start,
+    without_usage,
+    write_job,
+)
 
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -58,6 +68,11 @@ def test_what_stops_one_process_stops_both(tmp_path):
     assert first["time"] <= 2
     assert "already holds a run" in first["taken"]
     assert "prompts_per_step of at least 2" in first["one prompt"]
+
+    if not torch.cuda.is_available():  # Refilled groups pass between the processes, and the result is that of one.
+        make_trainer(tmp_path / "alone", **REFILLING).train()
+        assert any(line["refill/batches"] for line in read_lines(tmp_path / "refill" / "metrics.jsonl"))
+        torch.testing.assert_close(*(final_weights(tmp_path / run) for run in ("refill", "alone")), atol=1e-5, rtol=0)
 
 
 @pytest.mark.gpu

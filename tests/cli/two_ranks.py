@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from drgrpo.distributed import World
-from tests.training import even_share, make_trainer
+from tests.training import REFILLING, even_share, make_trainer
 
 SLEEP = 1.0
 
@@ -36,5 +36,6 @@ if __name__ == "__main__":
         "unbroken": scene(root / "unbroken", world, lambda: None),
         "one prompt": scene(root / "one", world, lambda: None, prompts_per_step=1),
     }
+    make_trainer(root / "refill", **REFILLING).train()
     (root / f"rank-{world.rank}.json").write_text(json.dumps(outcomes))
     world.close()
