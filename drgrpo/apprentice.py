@@ -7,14 +7,20 @@ accuracy is partial however long it is taught, and reinforcement learning has so
 
 import os
 import random
+import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
+from filelock import FileLock
 from tokenizers.pre_tokenizers import ByteLevel
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Qwen2Config, Qwen2ForCausalLM, Qwen2Tokenizer
 
+from .distributed import World
+from .run.files import draft_of, publish
 from .tasks import Chain, task_examples
+from .terminal import say
 
 SLIPPERY_STEPS = (-7, -8, -9)
 SLIP_RATE = 0.75
@@ -71,6 +77,18 @@ def train_apprentice(
                 tokenizer.save_pretrained(folder)
                 return step
     raise RuntimeError(f"fluency is {measured:.2f} after {max_steps} steps, short of {fluency}: raise max_steps")
+
+
+def ensure_apprentice(folder: Path) -> None:
+    """Train one in `folder` unless that exists. Of several processes, one trains and the others wait for it."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_name(f".{folder.name}.lock")):
+        if not folder.exists():
+            say(f"Training a small model in {folder}.")
+            started = time.perf_counter()
+            steps = train_apprentice(draft_of(folder), device=World.from_env().device)
+            publish(draft_of(folder), folder)
+            say(f"It took {steps} steps and {time.perf_counter() - started:.0f} s.")
 
 
 def _new_model(tokenizer: PreTrainedTokenizerBase, seed: int) -> PreTrainedModel:

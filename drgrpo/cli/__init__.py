@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from .. import __version__
 from ..errors import UsageError
 from ..terminal import remark
-from . import data, doctor, eval, train
+from . import compare, data, doctor, eval, probe, profile, report, train
 from .flags import Parser
 
 # Each has a docstring, `add_arguments(parser)` and `run(arguments) -> int`.
-_COMMANDS = {"train": train, "eval": eval, "data": data, "doctor": doctor}
+_COMMANDS = {
+    command.__name__.rpartition(".")[2]: command
+    for command in (train, eval, data, probe, profile, compare, report, doctor)
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -56,9 +56,9 @@ def add_recipe(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_settings(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:
+def add_settings(parser: Any, names: Collection[str] | None = None) -> None:
     """A flag for each named field of `Config`, or for all of them under headings."""
-    group: Any = parser
+    group = parser
     for setting in fields(Config):
         if names is None and setting.name in _HEADINGS:
             group = parser.add_argument_group(_HEADINGS[setting.name])
@@ -66,10 +66,13 @@ def add_settings(parser: argparse.ArgumentParser, names: Collection[str] | None 
             _add_flag(group, setting)
 
 
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {field.name: getattr(arguments, field.name) for field in fields(Config) if hasattr(arguments, field.name)}
+
+
 def config_from(arguments: argparse.Namespace) -> Config:
     """Flags over the recipe's keys. A run that is resumed without a recipe supplies its own."""
-    flags = {field.name: getattr(arguments, field.name) for field in fields(Config) if hasattr(arguments, field.name)}
-    recipe, base = getattr(arguments, "recipe", None), {}
+    flags, recipe, base = given_settings(arguments), getattr(arguments, "recipe", None), {}
     if recipe:
         base = read_settings(recipe)
     elif flags.get("resume") and flags.get("output_dir"):

@@ -2,8 +2,16 @@
 
 import argparse
 import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
+from ..config import Config
 from .flags import add_recipe, add_settings, config_from
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,8 +22,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    config = config_from(arguments)
+    with _trainer(config_from(arguments)) as trainer:
+        trainer.train()
+    return 0
 
+
+def rehearsal(arguments: argparse.Namespace) -> AbstractContextManager["Trainer"]:
+    """The trainer that `train` would start with, but with no claim on a folder."""
+    return _trainer(replace(config_from(arguments), output_dir=None, resume=False))
+
+
+@contextmanager
+def _trainer(config: Config) -> Iterator["Trainer"]:
     from ..hf.loading import hide_progress_bars
     from ..trainer import Trainer
 
@@ -23,6 +41,5 @@ def run(arguments: argparse.Namespace) -> int:
         hide_progress_bars()
     trainer = Trainer(args=config)
     hide_progress_bars()  # Downloads are over, and a bar for each save would break the display.
-    trainer.train()
+    yield trainer
     trainer.world.close()
-    return 0

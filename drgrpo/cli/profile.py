@@ -1,0 +1,34 @@
+"""Split one training step into its phases, and write a trace."""
+
+import argparse
+from dataclasses import asdict
+from pathlib import Path
+
+from ..errors import UsageError
+from ..run.files import FORMAT_VERSION, to_json
+from ..terminal import say
+from .flags import add_recipe, add_settings
+from .train import rehearsal
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [RECIPE] [--trace FILE] [--json] [--SETTING VALUE ...]"
+    add_recipe(parser)
+    parser.add_argument("--trace", type=Path, default="trace.json", metavar="FILE", help="default: %(default)s")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_settings(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    trace = arguments.trace.expanduser()
+    if trace.is_dir() or not trace.parent.is_dir():
+        raise UsageError(f"can't write a trace to {trace}: name a file in a folder that exists")
+    with rehearsal(arguments) as trainer:
+        from ..experiments.profile import profile_step
+
+        if found := profile_step(trainer, trace):
+            for line in (
+                [to_json({"format_version": FORMAT_VERSION} | asdict(found))] if arguments.json else found.lines()
+            ):
+                say(line)
+    return 0

@@ -1,0 +1,85 @@
+"""What runs have left in their folders, grouped by variant."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from ..errors import UsageError
+from ..run.files import read_record
+from ..run.folder import CONFIG, SUMMARY, saved_settings
+from ..run.log import Log
+from .ledger import LEDGER, Ledger
+from .study import Study
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RunResult:
+    name: str
+    status: str
+    error: str | None
+    setting: Record
+    """Its `config.json`. Empty if it never started."""
+    metrics: list[Record]
+    evaluations: list[Record]
+    groups: list[Record]
+
+    @classmethod
+    def read(cls, folder: Path, name: str, status: str, error: str | None) -> Self:
+        setting = read_record(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+        logs = (Log(folder / f"{log}.jsonl").read() for log in ("metrics", "evaluations", "completions"))
+        return cls(name, status, error, setting, *logs)
+
+    @property
+    def accelerator_hours(self) -> float:
+        return self.evaluations[-1]["train_time"] * self.setting["processes"] / 3600
+
+    def time_to(self, accuracy: float) -> float | None:
+        """Seconds of training before the first evaluation that met it."""
+        return next((each["train_time"] for each in self.evaluations if each["greedy_accuracy"] >= accuracy), None)
+
+
+@dataclass(frozen=True)
+class Results:
+    title: str
+    variants: dict[str, list[RunResult]]
+    """Outside a study, each run is a variant of its own."""
+    study: Study | None = None
+    jobs: int = 1
+
+    @property
+    def runs(self) -> list[RunResult]:
+        return [run for runs in self.variants.values() for run in runs]
+
+    def counted(self, variant: str) -> list[RunResult]:
+        """In a study, only a run that spent the whole budget is comparable."""
+        return [run for run in self.variants[variant] if run.status == "finished" or not self.study]
+
+
+def read_results(folders: Sequence[Path]) -> Results:
+    folders = list(dict.fromkeys(folder.expanduser().resolve() for folder in folders))
+    studies = [folder for folder in folders if (folder / LEDGER).is_file()]
+    if studies and len(folders) > 1:
+        raise UsageError(f"{studies[0]} is a study, which has a report to itself: give it alone, or name runs in it")
+    if studies:
+        return _read_study(Ledger.read(studies[0]))
+    distinct = len({folder.name for folder in folders}) == len(folders)
+    runs = [_read_run(folder, folder.name if distinct else str(folder)) for folder in folders]
+    return Results(", ".join(run.name for run in runs), {run.name: [run] for run in runs})
+
+
+def _read_run(folder: Path, name: str) -> RunResult:
+    if not saved_settings(folder):
+        raise UsageError(f"{folder} holds neither a run nor a study: give an output_dir of train or compare")
+    summary = read_record(folder / SUMMARY) if (folder / SUMMARY).is_file() else {}
+    return RunResult.read(folder, name, summary.get("status", "unfinished"), summary.get("error"))
+
+
+def _read_study(ledger: Ledger) -> Results:
+    variants: dict[str, list[RunResult]] = {name: [] for name in ledger.study.variants}
+    for trial in ledger.study.trials:
+        outcome = ledger.status(trial), ledger.failures.get(trial.name)
+        variants[trial.variant].append(RunResult.read(ledger.folder / trial.name, trial.name, *outcome))
+    return Results(ledger.folder.name, variants, ledger.study, ledger.jobs)

@@ -1,0 +1,162 @@
+"""The comparison: a column a variant, and in words what is beyond noise."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from . import grid, noise
+from .results import Results, RunResult
+
+Measure = Callable[[RunResult], float | None]
+_ABSENT = "-"
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: list[list[str]]
+    """The first is the header."""
+    findings: list[str]
+    notes: list[str]
+
+    def lines(self) -> list[str]:
+        return [*grid.aligned(self.rows), "", *self.findings, *self.notes]
+
+    def markdown(self) -> str:
+        findings = [f"- {grid.escape_markdown(finding)}" for finding in self.findings]
+        parts = [grid.markdown(self.rows), findings, map(grid.escape_markdown, self.notes)]
+        return "\n\n".join(filter(None, map("\n".join, parts))) + "\n"
+
+
+def tabulate(results: Results) -> Table:
+    columns = [results.counted(variant) for variant in results.variants]
+
+    def row(label: str, measure: Measure, form: str, *, interval: bool = False) -> list[str]:
+        return [label, *(_cell([measure(run) for run in runs], form, interval) for runs in columns)]
+
+    target = results.study and results.study.target_accuracy
+    rows = [
+        ["", *results.variants],
+        ["Runs", *map(_statuses, results.variants.values())],
+        row("Greedy accuracy before, %", _evaluated("greedy_accuracy", 0), ".1f"),
+        row("Greedy accuracy after, %", _evaluated("greedy_accuracy", -1), ".1f", interval=True),
+        row("Sampled accuracy before, %", _evaluated("sampled_accuracy", 0), ".1f"),
+        row("Sampled accuracy after, %", _evaluated("sampled_accuracy", -1), ".1f", interval=True),
+        row("Gain, points per accelerator-hour", _gain_rate, ",.1f", interval=True),
+        *([[f"Time to {100 * target:g}%, s", *(_time_cell(runs, target) for runs in columns)]] if target else []),
+        row("Steps", _last("step"), ",.0f"),
+        row("Sampled tokens", _last("sampled_tokens"), ",.0f"),
+        row("Training time, s", _last("train_time"), ",.1f"),
+        row("Rollout, ms a step", _over_steps("rollout_time", 1000), ",.0f"),
+        row("Rewards, ms a step", _over_steps("reward_time", 1000), ",.0f"),
+        row("Update, ms a step", _over_steps("update_time", 1000), ",.0f"),
+        row("Peak memory, GiB", _over_steps("peak_memory_gib", 1, max), ".2f"),
+        row("Completion length, tokens", _over_steps("completions/mean_length", 1), ",.1f"),
+        row("Truncated, %", _over_steps("completions/clipped_ratio", 100), ".1f"),
+        row("Groups without contrast, %", _over_steps("frac_reward_zero_std", 100), ".1f"),
+    ]
+    rows = [row for row in rows if set(row[1:]) != {_ABSENT} or row is rows[0]]
+    return Table(rows, list(_findings(results)), list(_notes(results)))
+
+
+def _evaluated(key: str, index: int) -> Measure:
+    return lambda run: 100 * run.evaluations[index][key] if run.evaluations and key in run.evaluations[index] else None
+
+
+def _last(key: str) -> Measure:
+    return lambda run: run.metrics[-1][key] if run.metrics else None
+
+
+def _over_steps(key: str, scale: float, of: Callable[[list[float]], float] = fmean) -> Measure:
+    return lambda run: scale * of([line[key] for line in run.metrics]) if run.metrics else None
+
+
+def _gain_rate(run: RunResult) -> float | None:
+    if len(run.evaluations) < 2:
+        return None
+    return (
+        100 * (run.evaluations[-1]["greedy_accuracy"] - run.evaluations[0]["greedy_accuracy"]) / run.accelerator_hours
+    )
+
+
+def _cell(values: Sequence[float | None], form: str, interval: bool) -> str:
+    if not (present := [value for value in values if value is not None]):
+        return _ABSENT
+    value, margin = noise.mean(present)
+    return f"{value:{form}}" + (f" ± {margin:{form}}" if interval and math.isfinite(margin) else "")
+
+
+def _time_cell(runs: Sequence[RunResult], target: float) -> str:
+    times = [run.time_to(target) for run in runs]
+    reached = len(times) - times.count(None)
+    if runs and not reached:
+        return "not reached"
+    return _cell(times, ",.1f", True) + f" ({reached} of {len(runs)} reached it)" * (reached < len(runs))
+
+
+def _statuses(runs: Sequence[RunResult]) -> str:
+    statuses = [run.status for run in runs]
+    return ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
+
+
+def _findings(results: Results) -> Iterator[str]:
+    if results.study:
+        baseline, *others = results.variants
+        for name in others:
+            runs, baseline_runs = results.counted(name), results.counted(baseline)
+            if not (runs and baseline_runs):
+                yield f"{name} can't be compared with {baseline} until each has a finished run."
+                continue
+            yield f"{name} against {baseline}, greedy accuracy: {_compare_accuracy(runs, baseline_runs)}."
+            if target := results.study.target_accuracy:
+                speed = _compare_time(runs, baseline_runs, target)
+                yield f"{name} against {baseline}, time to {100 * target:g}%: {speed}."
+    for run in results.runs:
+        if run.status == "failed":
+            yield f"{run.name} failed{', and is left out of the means' * bool(results.study)}: {run.error}"
+
+
+def _compare_accuracy(runs: Sequence[RunResult], baseline: Sequence[RunResult]) -> str:
+    if len({run.setting["data"]["eval"]["sha256"] for run in (*runs, *baseline)}) > 1:
+        return "not comparable, since the held-out prompts changed between runs"
+    change = noise.accuracy_difference(
+        *([run.evaluations[-1]["greedy_correct"] for run in each] for each in (runs, baseline))
+    )
+    return f"{100 * change.value:+.1f} points" + _verdict(change, lambda bound: f"{100 * bound:+.1f}")
+
+
+def _compare_time(runs: Sequence[RunResult], baseline: Sequence[RunResult], target: float) -> str:
+    ours, theirs = ([run.time_to(target) for run in each] for each in (runs, baseline))
+    if 0 in (*ours, *theirs):
+        return "it was met before training"
+    if None in ours:
+        return "no ratio, since not every run reached it"
+    # A baseline run that never reached the target would have needed more than all its time.
+    bounds = [time or run.evaluations[-1]["train_time"] for time, run in zip(theirs, baseline, strict=True)]
+    ratio = noise.difference([math.log(time) for time in bounds], [math.log(time) for time in ours if time])
+    speed = f"{math.exp(ratio.value):.2f} times as fast"
+    if None in theirs:
+        return f"more than {speed} ({theirs.count(None)} of {len(theirs)} baseline runs never reached it)"
+    return speed + _verdict(ratio, lambda bound: f"{math.exp(bound):.2f}")
+
+
+def _verdict(estimate: noise.Estimate, show: Callable[[float], str]) -> str:
+    if math.isinf(estimate.margin):
+        return ", which too few runs can't tell from noise"
+    interval = f"{show(estimate.value - estimate.margin)} to {show(estimate.value + estimate.margin)}"
+    return f" (95% interval {interval}), which is {'within' if estimate.is_within_noise else 'beyond'} noise"
+
+
+def _notes(results: Results) -> Iterator[str]:
+    if study := results.study:
+        minutes, tokens = study.settings.get("max_minutes"), study.settings.get("max_sampled_tokens")
+        budget = f"{60 * minutes:,g} s of training" if minutes else f"{tokens:,} sampled tokens"
+        yield f"Each run had {budget}. Figures are means over seeds, and ± is a 95% interval."
+    elif len(results.runs) > 1:
+        yield "These are single runs, so a difference between them may be noise: `drgrpo compare` tells."
+    if devices := dict.fromkeys(run.setting["device"] for run in results.runs if run.setting):
+        yield f"Device: {'; '.join(devices)}." + " Times on different devices are not comparable." * (len(devices) > 1)
+    if results.jobs > 1:
+        yield f"Up to {results.jobs} runs shared it, so times and gains per hour are worse than for a run alone."
+    for warning in study.warnings() if study else ():
+        yield f"Warning: {warning}."

@@ -1,0 +1,132 @@
+import base64
+import os
+import shutil
+import subprocess
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+
+from drgrpo.cli import main
+from tests.experiments.folders import write_run, write_study
+from tests.training import make_trainer
+
+MARKUP = '</div></table><script>document.title="ran"</script><img src=x> &lt; {{ 7 * 7 }} <!--'
+GROUPS = [
+    {
+        "step": 1,
+        "prompt": prompt,
+        "answer": MARKUP,
+        "completions": [
+            {"text": text, "length": 3, "truncated": False, "reward": reward}
+            for text, reward in [(MARKUP, 1.0), ("a\n  b\0\ud800", 0.0), ("", None)]
+        ],
+    }
+    for prompt in (MARKUP, [{"role": "user", "content": MARKUP}])
+]
+# Opens the page as a reader would, and copies out what only a browser knows.
+INSPECTOR = """<iframe src="page.html" width="1100" onload="
+    const page = this.contentDocument, root = page.documentElement;
+    document.querySelector('.widths').textContent = [...page.images].map(image => image.naturalWidth).join(' ');
+    document.querySelector('.overflow').textContent = root.scrollWidth - root.clientWidth;
+    document.querySelector('.title').textContent = page.title;
+    document.querySelector('.shown').textContent = page.body.innerText;
+"></iframe><pre class="widths"></pre><pre class="overflow"></pre><pre class="title"></pre><pre class="shown"></pre>"""
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.elements, self.texts, self._class = [], {}, None
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append((tag, dict(attributes)))
+        self._class = dict(attributes).get("class")
+
+    def handle_endtag(self, tag):
+        self._class = None
+
+    def handle_data(self, text):
+        self.texts.setdefault(self._class, []).append(text)
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    runs = [{"correct": [20, 40, final], "groups": GROUPS} for final in (60, 64)]
+    variants = {"first": runs, "second": [runs[0], None]}
+    folder = tmp_path_factory.mktemp("report") / "study"
+    write_study(folder, variants, failures={"second-seed1": MARKUP}, description=MARKUP, target_accuracy=0.5)
+    assert (
+        main(["report", str(folder), *(f"--output={folder}/page.{kind}" for kind in ("html", "md", "svg", "png"))]) == 0
+    )
+    return folder
+
+
+def test_the_page_is_self_contained_and_its_text_is_text(study):
+    page = Page((study / "page.html").read_text(encoding="utf-8"))
+    assert {tag for tag, _ in page.elements}.isdisjoint({"script", "link", "a"})
+    sources = [attributes["src"] for _, attributes in page.elements if "src" in attributes]
+    assert len(sources) == 4
+    for source in sources:
+        drawing = ElementTree.fromstring(base64.b64decode(source.removeprefix("data:image/svg+xml;base64,")))
+        assert {"Step", "Wall time in training, s", "first", "second"} <= set(drawing.itertext())
+    assert page.texts["text completion"][:2] == [MARKUP, "a\n  b\\x00\\ud800"]
+    assert page.texts["text prompt"][0] == page.texts["text answer"][0] == MARKUP
+
+
+def test_a_browser_draws_the_curves_and_shows_markup_as_typed(study, tmp_path):
+    browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not browser:
+        pytest.skip("there is no chromium on PATH")
+    (study / "inspector.html").write_text(INSPECTOR)
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
+    flags += " --disable-component-update --allow-file-access-from-files" + " --no-sandbox" * (os.geteuid() == 0)
+    command = [
+        browser,
+        *flags.split(),
+        f"--user-data-dir={tmp_path}",
+        "--dump-dom",
+        (study / "inspector.html").as_uri(),
+    ]
+    seen = Page(subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout).texts
+    assert [int(width) > 500 for width in seen["widths"][0].split()] == [True] * 4
+    assert (seen["title"], seen["overflow"]) == (["study"], ["0"])
+    # The description, the failure, and the prompt, answer and completion of the two groups that are open.
+    assert seen["shown"][0].count(MARKUP) == 8
+    assert "62.0 ± 25.4" in seen["shown"][0]
+
+
+def test_the_table_and_the_plot_can_go_in_documents(study):
+    markdown = (study / "page.md").read_text(encoding="utf-8")
+    assert "| Greedy accuracy after, % | 62.0 ± 25.4 | 60.0 |" in markdown
+    assert "\\<script\\>" in markdown
+    assert "Held-out greedy accuracy" in ElementTree.parse(study / "page.svg").getroot().itertext()
+    assert (study / "page.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_real_runs_are_reported_with_or_without_evaluation(tmp_path):
+    runs = [tmp_path / "_$\\frac$<b>", tmp_path / "blind"]
+    make_trainer(runs[0], max_steps=2).train()
+    make_trainer(runs[1], max_steps=1, eval_size=0).train()
+    assert main(["report", *map(str, runs), "--output", str(tmp_path / "page.html")]) == 0
+    page = Page((tmp_path / "page.html").read_text(encoding="utf-8"))
+    assert [tag for tag, _ in page.elements].count("img") == 6
+    assert runs[0].name in page.texts[None]
+    assert len(page.texts["text prompt"]) == 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("{here} --output {here}/a.html", "neither a run nor a study"),
+        ("{here}/run --output {here}/a.pdf", ".html"),
+        ("{here}/run {study} --output {here}/a.html", "give it alone"),
+        ("{here}/run --output {here}/run/config.json/a.md", "can't write"),
+    ],
+)
+def test_a_mistake_is_one_line(study, tmp_path, capsys, arguments, message):
+    write_run(tmp_path / "run", [1, 2])
+    assert main(["report", *arguments.format(here=tmp_path, study=study).split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
