@@ -1,17 +1,14 @@
-"""Prompts in: reading examples from files, folders and the hub, splitting them, and turning them into tokens."""
+"""Prompts in: reading examples from files, folders and the hub, splitting them, and turning them into tokens.
 
-from .examples import Examples, load_examples
+What `__all__` leaves out serves the trainer, and is not public.
+"""
+
+from .examples import Examples as Examples
+from .examples import load_examples
 from .splits import count_overlap, hold_out
-from .table import Reading
-from .tokens import Prompts, decode_completions, encode_prompts
+from .table import Reading as Reading
+from .tokens import Prompts as Prompts
+from .tokens import decode_completions as decode_completions
+from .tokens import encode_prompts as encode_prompts
 
-__all__ = [
-    "Examples",
-    "Prompts",
-    "Reading",
-    "count_overlap",
-    "decode_completions",
-    "encode_prompts",
-    "hold_out",
-    "load_examples",
-]
+__all__ = ["count_overlap", "hold_out", "load_examples"]

@@ -16,7 +16,7 @@ _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _FENCE = re.compile(r"```\w*")
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
 _TOTAL = re.compile(r"(?:grand |sub)?totals?:?|sum:?", re.IGNORECASE)
-_UNIT = re.compile(r"\[[^\d\[\]]{1,12}\]|\([^\d()]{1,12}\)")
+_UNIT = re.compile(r"\[[^\d\[\]+=*]{1,12}\]|\([^\d()+=*]{1,12}\)|-")
 _PADDING = " \t\xa0\0"
 
 Record = tuple[int, list[str]]  # the line it starts on, and its cells
@@ -50,6 +50,8 @@ def read_delimited(text: str, reading: Reading, request: Request) -> Table:
             table.rows.append({name: cells[place] for name, place in columns.items()})
             lines.append(line)
     _drop_margins(table, lines, request)
+    if delimiter == "\t":
+        _check_swallowed_rows(table)
     return table
 
 
@@ -128,6 +130,16 @@ def _misfit(cells: list[str], width: int, named: int, delimiter: str) -> str:
         return f"{found} Fill in the row, and put any cell with a line break in double quotes."
     example = " (1,080 or a decimal comma too)" if delimiter == "," else ""
     return f"{found} Name every column, and put any cell that holds {quote(delimiter)} in double quotes{example}."
+
+
+def _check_swallowed_rows(table: Table) -> None:
+    """In TSV written without quoting, a cell that opens with a quote runs on to the next cell that ends with one."""
+    for index, row in enumerate(table.rows):
+        if any("\n" in cell and "\t" in cell.partition("\n")[0] for cell in row.values()):
+            return table.reading.warn(
+                f"{table.where(index)}: a quoted cell holds tabs and line breaks, so it may have swallowed rows. "
+                'If its " is just text, quote the whole cell and write that as "".'
+            )
 
 
 def _drop_margins(table: Table, lines: "array[int]", request: Request) -> None:

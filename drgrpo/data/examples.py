@@ -17,6 +17,8 @@ _DECIMAL_COMMA = re.compile(
     r"[-\u2212+]?[$€£]? ?(?:\d+,(?:\d{1,2}|\d{4,})|(?:0|\d{4,}),\d+|\d{1,3}(?:[.\s']\d{3})+,\d+)(?: ?[^\d,]{1,12})?"
 )
 _THOUSANDS_OR_DECIMAL = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+# What a spreadsheet makes of 3/4, of 123456789012, and of a 007 that was protected from it.
+_REWRITTEN = re.compile(r'\d\d?-(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)|\d\.\d+E\+\d\d|="[^"]*"')
 _INVISIBLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\xa0\u200b\ufeff]|\A | \Z")
 _SERIALISED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](?:role|content)["']""")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -60,7 +62,9 @@ def load_examples(
 
     for table in tables:
         _convert_rows(table, prompts, answers, reading)
-        _check_commas(table, reading)
+        if answers:
+            _check_commas(table, reading)
+            _check_rewritten_answers(table, reading)
         _note_invisible_characters(table, reading)
         examples += table.rows
     return examples
@@ -164,8 +168,6 @@ def _as_text(text: str) -> str:
 
 def _check_commas(table: Table, reading: Reading) -> None:
     """A spreadsheet writes numbers in its own locale. Elsewhere 2,5 is more likely a list, and gets a warning."""
-    if reading.answer_column is None:
-        return
     delimiter = table.reading.delimiter
     answers = [(index, row["answer"]) for index, row in enumerate(table.rows) if isinstance(row["answer"], str)]
     for index, answer in answers:
@@ -182,6 +184,15 @@ def _check_commas(table: Table, reading: Reading) -> None:
             return reading.warn(
                 f"{table.where(index)}: files with semicolons often have decimal commas, but in {quote(answer)} "
                 "and the other answers a comma marks thousands and a point marks decimals."
+            )
+
+
+def _check_rewritten_answers(table: Table, reading: Reading) -> None:
+    for index, row in enumerate(table.rows if table.reading.delimiter else ()):
+        if _REWRITTEN.fullmatch(row["answer"]):
+            return reading.warn(
+                f"{table.where(index)}: a spreadsheet may have rewritten the answer {quote(row['answer'])}, as it does "
+                "fractions and long numbers. It is kept: if it is wrong, format the column as text and type it again."
             )
 
 

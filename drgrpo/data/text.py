@@ -18,7 +18,10 @@ _MARKS = [
     (codecs.BOM_UTF8, "utf-8-sig"),
 ]
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_UTF8_LETTER = re.compile(rb"[\xc2-\xc5\xce-\xd1][\x80-\xbf]|[\xe2-\xef][\x80-\xbf]{2}|\xf0[\x80-\xbf]{3}")
+# One Chinese character proves nothing: in Windows-1252 its bytes are an accent and two marks, as in « café ».
+_UTF8_LETTER = re.compile(
+    rb"[\xc2-\xc5\xce-\xd1][\x80-\xbf]|[\xe2\xef][\x80-\xbf]{2}|(?:[\xe0-\xef][\x80-\xbf]{2}){2}|\xf0[\x80-\xbf]{3}"
+)
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 _RESAVE = "Save the file as UTF-8."
 
@@ -77,7 +80,7 @@ def _read_as_windows_1252(data: bytes, where: str, reading: Reading) -> str:
     text = data.decode("cp1252", "replace")
     runs = _NOT_ASCII.findall(text)
     # Accents stand alone among ASCII letters. Other scripts come out as whole words of them.
-    foreign = sum(len(run) for run in runs if len(run) >= 4 and any(map(str.isalpha, run)))
+    foreign = sum(len(run) for run in runs if len(run) >= 4 and sum(map(str.isalpha, run)) >= 2)
     if "\ufffd" in text or 3 * foreign > sum(map(len, runs)):
         raise UsageError(f"{where}: the text is neither UTF-8, UTF-16 nor Windows-1252. {_RESAVE}")
     first = text.index(runs[0])

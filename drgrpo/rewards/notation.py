@@ -22,7 +22,8 @@ def _unstyled(match: re.Match[str]) -> str:
 
 _REWRITES = [
     (r"<<[^<>\n]{0,200}>>", ""),  # GSM8K's calculator notes
-    (r"</?[a-z]{1,10} ?/?>", " "),
+    (r"</?[a-z]{1,10} ?/?>|<\|\w{1,30}\|>", " "),  # tags, and special tokens that were left in
+    (r"\^ ?\{?(?:\\(?:text|mathrm)\{)?(st|nd|rd|th)\b\}{0,2}", r"\1"),
     (r"\{,\}|,\\!", ","),
     (r"\\\\", "\n"),
     (r"\\[,;: ]|\\q?quad|&(?= ?=)", " "),

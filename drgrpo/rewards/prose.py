@@ -13,21 +13,30 @@ CORRECTION = re.compile(
     r"|no(?=[,.:!])|mis(?:add|count|read|calculat)\w{0,4}|re-?(?:check|comput|calculat|count|do)\w{0,4})\b",
     re.IGNORECASE,
 )
-_DOUBT = r"\b(?:or(?! rather)|maybe|perhaps|possibly|alternatively|otherwise|(?:could|might|may) (?:also |well )?be)\b"
+_DOUBT = (
+    r"\b(?:or(?! rather)|maybe|perhaps|possibly|alternatively|otherwise|unless"
+    r"|(?:could|might|may) (?:also |well )?be)\b"
+)
 DOUBT = re.compile(
     rf"{_DOUBT}|\b(?:either|options?|guess|possibility|candidates?|alternative|another)\b", re.IGNORECASE
 )
 
 _FILLER = r"(?:\W|\b(?:it|that|is|s|be|was|even|about|around|just|else|the|answer|total|[a-z](?= ?=))\b)"
 _OFFERS_NEXT = re.compile(rf"{_DOUBT}{_FILLER}{{0,20}}+\Z", re.IGNORECASE)
-_LEAVES_OPEN = re.compile(
-    r"(?: [a-z]{1,20})?,? \(?or (?:more|less|fewer|higher|lower|greater|above|below|something|[a-z]+(?:teen|ty)"
-    r"|zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve)\b(?! (?:dozen|half|third|quarter))"
+_NUMBER_WORD = (
+    r"(?:[a-z]{3,5}teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty"
+    r"|zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve)"
 )
+_LEAVES_OPEN = re.compile(
+    rf"(?: [a-z]{{1,20}})?,? \(?or (?:more|less|fewer|higher|lower|greater|above|below|something|{_NUMBER_WORD})\b"
+    r"(?! (?:dozen|half|third|quarter))"
+)
+_FOLLOWS_A_WORD = re.compile(rf"\b{_NUMBER_WORD} or \Z", re.IGNORECASE)
 _OPENS_WITH = re.compile(r"(?:\W|\b(?:about|approximately|exactly|equal to|[a-z](?= ?=))\b){0,20}+", re.IGNORECASE)
 _BOUND = re.compile(r"\W{0,9}(?:at least|at most|up to|over|under|above|below)\W{0,9}", re.IGNORECASE)
 _LIST_GAP = re.compile(
-    r"°?(?: ?(?!(?:and|to|through|vs)\b)(?P<unit>[a-z]{1,20}+))?[ ,;|&/]{0,4}+(?P<word>and |to |through |vs\.? |\.\.\.,? ?)?(?:[a-z] ?= ?)?"
+    r"°?(?: ?(?!(?:and|to|through|vs)\b)(?P<unit>[a-z]{1,20}+))?[ ,;|&/]{0,4}+"
+    r"(?P<word>and |to |through |vs\.? |\.\.\.,? ?)?(?:[a-z] ?= ?)?"
 )
 _UNIT = re.compile(r"°? ?(?!(?:and|or)\b)([a-z]{1,20})")
 _SETTING = re.compile(r"\b(?:on|in|after|by|at|for|during) (?:[a-z]{1,20} )?\Z", re.IGNORECASE)
@@ -37,6 +46,7 @@ _CIRCUMSTANCE = re.compile(
     rf"\b(?:(?:{_PREPOSITION})|(?:{_PREPOSITION}|for|of|to|with) (?:{_DETERMINER})(?: (?!total|sum)[a-z]+)?) \Z", re.I
 )
 _DURATION = re.compile(r" (?:second|minute|hour|day|week|month|year)s?\b")
+_GOODS = re.compile(r" (?!(?:dollars?|cents?|euros?|each|apiece|in|total)\b)[a-z]")
 _ASIDE = re.compile(
     r"(?:\(|\b(?:after|because|since|when|if|which|given|assuming|including|leaving|(?:by|from) [a-z]+ing)\b"
     r"|(?<!\bha[sd] )(?<!have )(?<!need )(?<!needs )(?<!going )(?<!able )\bto (?!a\b|about|approx)[a-z]+ )"
@@ -70,7 +80,7 @@ def stated_number(before: str, statement: str, after: str) -> Number | None:
 
 def concluding_number(reply: str) -> Number | None:
     """With nothing marked: what the last sentence that has a number concludes with."""
-    text = re.sub(r"(?im)^ ?(?:[-*•] |#{1,6} )|\bstep \d+", "", plain(reply))
+    text = re.sub(r"(?im)^ ?(?:[-*•] |#{1,6} )|\bstep \d+|(?<!\S)\(?[a-e]\) (?=-?\d)", "", plain(reply))
     if re.search(r"(?m)^ ?1[.)] ", text):
         text = re.sub(r"(?m)^ ?\d{1,2}[.)] ", "", text)
     text, bold = _without_bold(text)
@@ -112,7 +122,10 @@ def _conclusion(text: str, sentence: list[Quantity], bold: set[int]) -> Quantity
 
 
 def _is_circumstance(before: str, after: str) -> bool:
-    if _CIRCUMSTANCE.search(before) or before == " of " or (before.endswith(" for ") and _DURATION.match(after)):
+    if _CIRCUMSTANCE.search(before) or before == " of ":
+        return True
+    # "$36 for 4 tickets" and "63 miles for 2 weeks", but not "9 eggs for $63".
+    if before.endswith(" for ") and (_DURATION.match(after) or (before == " for " and _GOODS.match(after))):
         return True
     aside = _ASIDE.search(before)
     return aside is not None and not _CONCLUDES.search(aside[0])
@@ -120,6 +133,8 @@ def _is_circumstance(before: str, after: str) -> bool:
 
 def _unless_hedged(text: str, quantities: list[Quantity], chosen: Quantity) -> Number | None:
     if chosen.number is None or _LEAVES_OPEN.match(text, chosen.end):
+        return None
+    if _FOLLOWS_A_WORD.search(text, max(chosen.start - 20, 0), chosen.start):
         return None
     place = quantities.index(chosen)
     # Outwards in each direction, for as long as the neighbours are alternatives: 17, 18, 18 is still a list.

@@ -185,7 +185,7 @@ def _check_signature(
 
 
 def _column_names(examples: Sequence[Example]) -> list[str]:
-    return list({name: None for example in examples for name in example if name not in ("prompt", "completion")})
+    return list({name: None for example in examples for name in example if name != "prompt"})
 
 
 def _is_finite_number(value: Any) -> bool:

@@ -20,6 +20,10 @@ _RETRACTION = re.compile(
     r"|\b(?:wait|oops|sorry|actually|no,)[^=\n]{0,80}?\b(?:it's|it is|should be|i meant?|total is)(?= \W{0,3}\d)",
     re.IGNORECASE,
 )
+_CALLED_WRONG = re.compile(r"(?:[}$\\)\]*]|</answer>){0,6} (?:is|was) (?:wrong|incorrect)\b", re.IGNORECASE)
+_GIVES_UP = re.compile(
+    r"\W*(?:unknown|unclear|undefined|undetermined|impossible|none|n/a|not (?:known|given|possible|clear))\b", re.I
+)
 _DENIAL = re.compile(r"(?:\bnot|n't)(?: be)?[ $\\(]*\Z", re.IGNORECASE)
 # What stands in for a missing value, and numbers as accountants and other locales write them: (12), 12-, 1.234.567.
 _UNREADABLE = re.compile(
@@ -53,11 +57,11 @@ def is_correct(completion: str, answer: Any) -> bool:
 
 
 def final_number(reply: str) -> Number | None:
-    statements = [s for s in find_statements(reply) if s.kind in ("box", "tag") or re.search(r"\d", s.text)]
+    statements = list(filter(_is_an_answer, find_statements(reply)))
     if not statements:
         return concluding_number(reply)
     last = statements[-1]
-    if retraction := _RETRACTION.search(reply, last.end):
+    if retraction := _retraction(reply, last):
         return concluding_number(reply[retraction.end() :])
     if last.kind == "box" and re.search(r"\d!", last.text):  # Outside a box it is an exclamation mark.
         return None
@@ -74,6 +78,15 @@ def final_number(reply: str) -> Number | None:
     return None if is_hedged(reply, statements, differs) else number
 
 
+def _is_an_answer(statement: Statement) -> bool:
+    """Unlike "the answer is unknown", "the answer is as follows" says nothing of a number."""
+    return statement.kind in ("box", "tag") or bool(re.search(r"\d", statement.text) or _GIVES_UP.match(statement.text))
+
+
+def _retraction(reply: str, statement: Statement) -> re.Match[str] | None:
+    return _CALLED_WRONG.match(reply, statement.end) or _RETRACTION.search(reply, statement.end)
+
+
 def final_expression(reply: str) -> str | None:
     """For a gold answer that is not a number: the marked answer, else the last formula, else the whole reply."""
     if not (statements := find_statements(reply)):
@@ -81,7 +94,7 @@ def final_expression(reply: str) -> str | None:
     last = statements[-1]
     expression = last.text if last.kind == "box" else _formula(last.text)
     rest = SENTENCE_END.split(reply[last.end :], maxsplit=1)[0]
-    if not expression or DOUBT.search(rest) or _RETRACTION.search(reply, last.end):
+    if not expression or DOUBT.search(rest) or _retraction(reply, last):
         return None
 
     def differs(earlier: Statement) -> bool:

@@ -68,6 +68,7 @@ SAVED = {
     "reversed.csv": delimited([row[::-1] for row in ROWS], ("answer", "question")),
     "totals.csv": CSV + "Total,1089\n",
     "units.csv": delimited([("", "[EUR]"), *ROWS]),
+    "no units.csv": delimited([("", "-"), *ROWS]),
     "joined.csv": delimited(ROWS[:2]) + "\ufeff" + delimited(ROWS[2:]),
     "decomposed.csv": CSV.replace("ë", "e\u0308"),
     "packed.csv.gz": gzip.compress(CSV.encode()),
@@ -121,6 +122,29 @@ def test_a_quote_in_unquoted_tsv_is_text(read):
     ]
 
 
+@pytest.mark.parametrize("prompt", ["«\xa0Café\xa0»?", "“Café”… how much?", "“Café”…”"])
+def test_windows_1252_that_resembles_utf8_in_places(read, prompt):
+    assert pairs(read("a.csv", delimited([(prompt, "1")]).encode("cp1252"))) == [(prompt, "1")]
+
+
+def test_a_first_row_in_brackets_is_not_always_units(read):
+    rows = [("(a+b)", "(b+a)"), *ROWS]
+    assert pairs(read("a.csv", delimited(rows))) == rows
+
+
+def test_rows_swallowed_by_a_stray_quote_are_pointed_out(read, caplog):
+    read("a.tsv", delimited(delimiter="\t"))
+    assert not caplog.messages
+    read("a.tsv", 'prompt\tanswer\np\t1\n"Open\t2\nq\t3\nIs it 5"\t4\n')
+    assert "line 3: a quoted cell holds tabs and line breaks" in caplog.text
+
+
+@pytest.mark.parametrize("answer", ["04-Mar", "1.23457E+11", '="007"'])
+def test_an_answer_that_a_spreadsheet_rewrote_is_pointed_out(read, caplog, answer):
+    assert pairs(read("a.csv", delimited([("p", "1"), ("q", answer)])))[1] == ("q", answer)
+    assert "line 3: a spreadsheet may have rewritten" in caplog.text
+
+
 def test_a_long_cell_and_a_single_column(read):
     assert read("a.csv", "prompt\n" + "x" * 500_000 + "\nb; c\n") == [{"prompt": "x" * 500_000}, {"prompt": "b; c"}]
 
@@ -172,6 +196,7 @@ BROKEN = [
     ("a.csv", b"prompt,answer\n" + "Сколько?,1".encode("cp1251"), "line 2: .*neither UTF-8"),
     ("a.csv", "prompt,answer\n一共有多少个,1\n".encode("gbk"), "line 2: .*Save the file as UTF-8"),
     ("a.csv", "prompt,answer\nZoë,1\n".encode() + b"Zo\xeb,2\n", "line 3: bytes that are not UTF-8"),
+    ("a.csv", "prompt,answer\n多少,1\n".encode() + b"Zo\xeb,2\n", "line 3: bytes that are not UTF-8"),
     ("a.csv", CSV.encode("utf-16")[:-1], "line 6: bytes that are not UTF-16"),
     ("a.xlsx", b"PK\x03\x04", "Export the sheet as CSV"),
     ("a.csv.gz", gzip.compress(CSV.encode())[:-9], "damaged"),

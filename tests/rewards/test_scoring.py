@@ -23,6 +23,11 @@ def giving(*values):
     return lambda **_: list(values)
 
 
+def test_a_column_named_completion_reaches_the_reward():
+    examples = [example | {"completion": example["level"]} for example in EXAMPLES]
+    assert score(lambda completion: completion, examples=examples).total == [0, 10, 20]
+
+
 def test_a_reward_gets_what_trl_passes():
     seen = {}
 
