@@ -33,6 +33,7 @@ test: $(READY) ## Run the tests; those that need a GPU are skipped without one
 	$(BIN)/python -m pytest $(ARGS)
 
 # A small environment that holds another transformers, and finds everything else in the main one.
+# The main one's pytest plugins may belong to packages that it replaces, so they are not loaded.
 test-transformers: $(READY) ## Test the switch on another release of transformers
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(OTHER)
 	$(INSTALL) --quiet --python $(OTHER)/bin/python --refresh-package transformers \
@@ -40,7 +41,7 @@ test-transformers: $(READY) ## Test the switch on another release of transformer
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
 		> "$$($(OTHER)/bin/python $(SITE_PACKAGES))/main.pth"
 	@$(OTHER)/bin/python -c 'import transformers; print("transformers", transformers.__version__)'
-	$(OTHER)/bin/python -m pytest tests/hf compile_tests/test_generate.py $(ARGS)
+	$(OTHER)/bin/python -m pytest --disable-plugin-autoload -p xdist tests/hf compile_tests/test_generate.py $(ARGS)
 
 lint: $(READY) ## Check style, formatting and types
 	$(BIN)/ruff check .
