@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import drgrpo
 from bench import workload
-from bench.update_peers import LEARNING_RATE, PaddedUpdate, advantages, with_peak_memory
+from bench.update_peers import LEARNING_RATE, PaddedUpdate, advantages, rehearsed, with_peak_memory
 from bench.workload import DEVICE, DRY_RUN, EOS, GROUP, NEW_TOKENS, PAD, random_model
 from drgrpo.recipes import read_settings
 from drgrpo.tasks import first_integer, task_examples
@@ -41,13 +41,20 @@ def drgrpo_step(recipe=None, cap_gib=None, lora_rank=None):
     os.environ["DRGRPO_STRICT"] = "1"
     if cap_gib and DEVICE == "cuda":
         torch.cuda.set_per_process_memory_fraction(cap_gib * 2**30 / torch.cuda.mem_get_info()[1])
-    settings = (read_settings(recipe) if recipe else {}) | dict.fromkeys(("model", "train_data", "eval_data"))
+    settings = read_settings(recipe) if recipe else {"beta": 0.0, "num_iterations": 1}
+    settings |= dict.fromkeys(("model", "train_data", "eval_data"))
     settings |= {"max_completion_length": NEW_TOKENS, "lora_rank": lora_rank, "chat_template": "never", "eval_size": 0}
-    model = random_model()
     config = drgrpo.Config(**settings | {"prompts_per_step": ROWS // GROUP, "num_generations": GROUP})
-    trainer = drgrpo.Trainer(model, alternating, config, examples(), processing_class=numbers_tokenizer(model))
-    assert trainer.step().metrics["frac_reward_zero_std"] == 0
-    return with_peak_memory(trainer.step)
+
+    def step_of(model):
+        trainer = drgrpo.Trainer(model, alternating, config, examples(), processing_class=numbers_tokenizer(model))
+
+        def step():
+            assert trainer.step().metrics["frac_reward_zero_std"] == 0
+
+        return step
+
+    return rehearsed(step_of)
 
 
 def hf_static_and_plain_update():

@@ -5,33 +5,16 @@ import contextlib
 import pytest
 
 from bench import step_peers as peers
-from bench.harness import Contender, selected
-from bench.update_peers import set_up_side_by_side
-from bench.workload import DRY_RUN
-
-CAPS_GIB = {"gsm8k_step": 22, "gsm8k_lora_step": 7}
-# In order of memory: each is closed once it is timed, which leaves the last the whole card.
-CONTENDERS = {
-    "step": (peers.drgrpo_step,),
-    "gsm8k_step": (peers.drgrpo_step, "gsm8k", CAPS_GIB["gsm8k_step"]),
-    "gsm8k_lora_step": (peers.drgrpo_step, "gsm8k", CAPS_GIB["gsm8k_lora_step"], 16),
-    "trl_step": (peers.trl_step,),
-    "hf_static_and_plain_update": (peers.hf_static_and_plain_update,),
-}
+from bench.harness import Contender
+from bench.training_contenders import CAPS_GIB, STEPS, take_turn
 
 
+@pytest.mark.gpu
 class TestOnTheGpu:
-    pytestmark = [] if DRY_RUN else pytest.mark.gpu
-
-    @pytest.fixture(scope="class")
-    def contenders(self, request):
-        with set_up_side_by_side(selected(request, CONTENDERS)) as contenders:
-            yield contenders
-
-    @pytest.mark.parametrize("name", CONTENDERS)
-    def test_step(self, benchmark, figures, contenders, name):
+    @pytest.mark.parametrize("name", STEPS)
+    def test_step(self, request, benchmark, figures, name):
         """Over its cap, a contender fails."""
-        with contextlib.closing(contenders[name]) as contender:
+        with take_turn(request.session, name) as contender:
             # A step of TRL's is long, and its set-up took one.
             if name != "trl_step":
                 contender.run()

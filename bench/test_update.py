@@ -1,28 +1,10 @@
 """The update alone, with contrast in every group, beta 0 and one inner epoch."""
 
-import contextlib
-
 import pytest
 
-from bench import update_peers as peers
-from bench.harness import selected
-from bench.workload import DRY_RUN
+from bench.training_contenders import UPDATES, take_turn
 
-pytestmark = [] if DRY_RUN else pytest.mark.gpu
-
-# In order of memory: each is closed once it is timed, which leaves the last the whole card.
-CONTENDERS = {
-    "update-64": (peers.drgrpo_update, 64),
-    "update-640": (peers.drgrpo_update, 640),
-    "compiled_update-64": (peers.padded_update, 64, True),
-    "plain_update-64": (peers.padded_update, 64, False),
-}
-
-
-@pytest.fixture(scope="module")
-def contenders(request):
-    with peers.set_up_side_by_side(selected(request, CONTENDERS)) as contenders:
-        yield contenders
+pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(scope="module")
@@ -30,9 +12,9 @@ def peak_gib():
     return {}
 
 
-@pytest.mark.parametrize("name", CONTENDERS)
-def test_update(benchmark, figures, contenders, peak_gib, name):
-    with contextlib.closing(contenders[name]) as contender:
+@pytest.mark.parametrize("name", UPDATES)
+def test_update(request, benchmark, figures, peak_gib, name):
+    with take_turn(request.session, name) as contender:
         contender.run()
         peak = figures.time(benchmark, name, contender.run, rounds=3 if name == "update-640" else 9)
     peak_gib[name] = benchmark.extra_info["peak_gib"] = peak

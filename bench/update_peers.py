@@ -1,10 +1,11 @@
 """Every way to update on the workload, ours and the peers'. Each function sets one up and returns what is timed.
 
-What is timed returns its peak memory in GiB. The peers take most of a card, so a set-up warms only what compiles, and
-the contenders then take the card in turn.
+What is timed returns its peak memory in GiB. Together they would not fit on a card, so a set-up warms only what
+compiles, and the contenders then take the card in turn.
 """
 
-import contextlib
+import functools
+import gc
 import math
 import os
 import warnings
@@ -12,7 +13,6 @@ import warnings
 import torch
 
 from bench import workload
-from bench.harness import Contender
 from bench.workload import DEVICE, GROUP, NEW_TOKENS, random_model
 from drgrpo import Config, Rollout
 from drgrpo.distributed import World
@@ -21,19 +21,11 @@ from drgrpo.update import Updater
 LEARNING_RATE, EPSILON = 1e-6, 0.2
 
 
-@contextlib.contextmanager
-def set_up_side_by_side(recipes):
-    """As `side_by_side`, but nothing runs until it is asked to."""
-    with contextlib.ExitStack() as stack:
-        started = {name: Contender(*recipe, warm_ups=0) for name, recipe in recipes.items()}
-        for contender in started.values():
-            stack.callback(contender.close)
-        for contender in started.values():
-            contender.wait()
-        yield started
-
-
 def with_peak_memory(work):
+    """Ends a set-up, whose spare memory goes back to the card."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
     def run():
         if DEVICE == "cpu":
             work()
@@ -43,6 +35,17 @@ def with_peak_memory(work):
         return torch.cuda.max_memory_allocated() / 2**30
 
     return run
+
+
+def rehearsed(make):
+    """`make(model)` gives the work. Two layers compile all that it needs, and the whole is built when it first runs."""
+    model = random_model()
+    del model.model.layers[2:], model.config.layer_types[2:]
+    model.config.num_hidden_layers = 2
+    make(model)()
+    del model
+    whole = functools.cache(lambda: make(random_model()))
+    return with_peak_memory(lambda: whole()())
 
 
 def completions(model, rows):
@@ -55,17 +58,20 @@ def advantages(rows):
     return torch.tensor([0.5, -0.5] * (rows // 2), device=DEVICE)
 
 
-def drgrpo_update(rows, **settings):
-    os.environ["DRGRPO_STRICT"] = "1"
+def update_of(model, rows, **settings):
     # These tokens were not sampled from the model.
     warnings.filterwarnings("ignore", ".*off-policy")
-    model, prompts, advantage = random_model(), workload.prompts(rows), advantages(rows)
+    prompts, advantage = workload.prompts(rows), advantages(rows)
     tokens, lengths = completions(model, rows), torch.full((rows,), NEW_TOKENS, device=DEVICE)
     rollout = Rollout(tokens, torch.zeros(tokens.shape, device=DEVICE), lengths, lengths > 0)
-    updater = Updater(model, Config(dtype="bfloat16", max_completion_length=NEW_TOKENS, **settings), World.from_env())
-    run = with_peak_memory(lambda: updater.step(prompts, rollout, advantage, LEARNING_RATE))
-    run()
-    return run
+    config = Config(dtype="bfloat16", max_completion_length=NEW_TOKENS, beta=0.0, num_iterations=1, **settings)
+    updater = Updater(model, config, World.from_env())
+    return lambda: updater.step(prompts, rollout, advantage, LEARNING_RATE)
+
+
+def drgrpo_update(rows):
+    os.environ["DRGRPO_STRICT"] = "1"
+    return rehearsed(lambda model: update_of(model, rows))
 
 
 def head_logprobs(hidden, weight, targets):
@@ -102,5 +108,4 @@ def padded_update(rows, compiled):
         layers, model.config.num_hidden_layers = model.config.num_hidden_layers, 2
         update(*batch)
         model.config.num_hidden_layers = layers
-        torch.cuda.empty_cache()
     return with_peak_memory(lambda: update(*batch))
