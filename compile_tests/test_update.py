@@ -1,5 +1,6 @@
 """The update's layers compile once, for all layers and all lengths."""
 
+import contextlib
 import functools
 
 import pytest
@@ -8,6 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 
 from drgrpo.hf import packed
+from tests.update.flash import flash_on_the_cpu
 from tests.update.helpers import distance, gradients, make_updater, saved_batch, small_model
 
 OTHER_SHAPES = [
@@ -27,22 +29,25 @@ def counter(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "settings", "graphs"),
+    ("family", "layout", "settings", "graphs"),
     [
-        ("qwen2", {}, 2),
+        ("qwen2", contextlib.nullcontext, {}, 2),
         # The reference takes a second pair, with no backward pass.
-        ("qwen3", {"lora_rank": 4, "beta": 0.1, "gradient_checkpointing": True}, 4),
+        ("qwen3", flash_on_the_cpu, {"lora_rank": 4, "beta": 0.1, "gradient_checkpointing": True}, 4),
     ],
 )
-def test_a_layer_and_the_read_out_compile_once(counter, family, settings, graphs):
+def test_a_layer_and_the_read_out_compile_once(counter, family, layout, settings, graphs):
     def model():
-        return small_model(family, attn_implementation="drgrpo", num_hidden_layers=3)
+        # The padding id's embedding is zero, and a prompt of it alone would give an adapter no gradient.
+        return small_model(family, attn_implementation="drgrpo", num_hidden_layers=3, pad_token_id=None)
 
     compiled, eager = (make_updater(model(), compile_layers=on, **settings) for on in (True, False))
     for shape in [{}, *OTHER_SHAPES]:
         batch = saved_batch(model(), **shape)
         batch.advantages += 0.25  # Or two equal answers would cancel.
-        batch.step(compiled), batch.step(eager)
+        with layout():
+            batch.step(compiled)
+        batch.step(eager)
         assert distance(gradients(compiled), gradients(eager)) < 1e-4
         assert counter.frame_count == graphs
     batch.advantages.zero_()

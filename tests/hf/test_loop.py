@@ -230,6 +230,22 @@ def test_the_stop_check_is_deferred_only_where_no_one_sees_the_extra_step(option
     assert undone == ([1] if defers else [])
 
 
+def test_a_step_reads_nothing_from_the_device_but_the_stop_flag():
+    """Any other read would make the host wait for the GPU at every token, deferred stop check or not."""
+
+    def reads(new_tokens):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            generate(model, max_new_tokens=new_tokens, eos_token_id=5000, **STATIC)
+        events = [event for event in profile.events() if event.name in ("aten::_local_scalar_dense", "aten::nonzero")]
+        return sum(not is_in_the_op(event) for event in events)
+
+    def is_in_the_op(event):
+        return event is not None and (event.name.startswith("drgrpo::") or is_in_the_op(event.cpu_parent))
+
+    model = model_with("drgrpo")
+    assert reads(6) - reads(2) == 4
+
+
 @pytest.mark.gpu
 def test_a_length_limit_too_large_to_allocate_decodes_on_a_growing_cache(nothing_reported_yet):
     stock, fused = pair(device="cuda")

@@ -6,6 +6,7 @@ import torch
 from custom_ops import SlowPathWarning, backends
 from drgrpo.update.packed import PackedScorer
 from tests.models import FAMILIES
+from tests.update.flash import flash_on_the_cpu
 from tests.update.helpers import (
     backward_by_hand,
     distance,
@@ -30,6 +31,13 @@ def test_gradients_are_those_of_each_row_alone(family, implementation):
     updater = make_updater(small_model(family), implementation=implementation, temperature=0.7)
     assert batch.step(updater)["loss"] == pytest.approx(loss, abs=LOSS_TOLERANCE["float32"])
     assert distance(gradients(updater), expected) < TOLERANCE["float32"]
+
+
+def test_the_layout_for_flash_attention_gives_the_same_gradients():
+    batch, updater = saved_batch(small_model()), make_updater(small_model())
+    with flash_on_the_cpu():
+        batch.step(updater)
+    assert distance(gradients(updater), backward_by_hand(small_model(), batch)[2]) < TOLERANCE["float32"]
 
 
 def clip_between(distances):

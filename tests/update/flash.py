@@ -1,0 +1,44 @@
+"""FlashAttention's variable-length kernels in plain PyTorch, so that a CPU can run all the code around them."""
+
+import contextlib
+from itertools import pairwise
+from unittest import mock
+
+import torch
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+
+
+def _attend(query, key, value, query_starts, key_starts, most_queries, most_keys, is_causal, scale):
+    assert is_causal and query_starts.dtype == key_starts.dtype == torch.int32
+    assert query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
+    assert (query_starts[-1], key_starts[-1]) == (len(query), len(key))
+    assert query_starts.diff().max() <= most_queries and key_starts.diff().max() <= most_keys
+    pieces = []
+    for queries, keys in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True):
+        q, k, v = (x[slice(*span)].transpose(0, 1) for x, span in ((query, queries), (key, keys), (value, keys)))
+        visible = causal_lower_right(q.shape[1], k.shape[1])._materialize()
+        pieces.append(scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True).transpose(0, 1))
+    return torch.cat(pieces).contiguous()
+
+
+def _forward(query, key, value, *rest, scale=None, **_):
+    *extents, _dropout, is_causal, _debug = rest
+    attended, unused = _attend(query, key, value, *extents, is_causal, scale), torch.empty(0)
+    return attended, torch.zeros(query.shape[1], len(query)), unused, unused, unused
+
+
+def _backward(slopes, query, key, value, _attended, _logsumexp, *rest, scale=None, **_):
+    *extents, _dropout, is_causal, _seed, _offset = rest
+    _, pull_back = torch.func.vjp(lambda *inputs: _attend(*inputs, *extents, is_causal, scale), query, key, value)
+    return tuple(gradient.contiguous() for gradient in pull_back(slopes))
+
+
+@contextlib.contextmanager
+def flash_on_the_cpu():
+    with torch.library._scoped_library("aten", "IMPL") as aten, mock.patch("drgrpo.hf.packed.has_flash") as has_flash:
+        has_flash.return_value = True
+        aten.impl("_flash_attention_forward", _forward, "CPU")
+        aten.impl("_flash_attention_backward", _backward, "CPU")
+        yield
+        assert has_flash.called
