@@ -51,7 +51,7 @@ def main() -> int:
 @torch.no_grad()
 def check(device: torch.device, dtype: torch.dtype) -> bool:
     """Print a line for each result, and return whether all are right."""
-    verdicts = []
+    verdicts: list[bool] = []
     for name, results in (("attention", _check_attention), ("rollout", _check_rollout)):
         try:
             verdicts += map(_judge, results(device, dtype))
