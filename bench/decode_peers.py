@@ -53,7 +53,7 @@ def ragged_engine():
 
 
 def mixed_rollouts():
-    """200 rollouts of mixed sizes with weight updates between, after the largest. Returns bytes grown and graphs made."""
+    """200 rollouts of mixed sizes with updates between, after the largest. Returns bytes grown and graphs made."""
     model, random, captures = random_model(), torch.Generator().manual_seed(0), []
     engine, prompts = drgrpo.Engine(model), workload.prompts(256)
     engine.generate(prompts, GROUP, 32)

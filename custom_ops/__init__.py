@@ -2,8 +2,9 @@
 
 from .attention import decode_attention, paged_attention
 from .backends import SlowPathError, SlowPathWarning, leave_fast_path
-from .layers import add_rms_norm, rms_norm, swiglu
+from .linear import add_linear, norm_linear
 from .logprob import token_logprobs
+from .norm import rms_norm
 from .reference.attention import PAGE_SIZE, rotate
 from .reference.sampling import scramble
 from .sampling import advance, sample
@@ -12,15 +13,15 @@ __all__ = [
     "PAGE_SIZE",
     "SlowPathError",
     "SlowPathWarning",
-    "add_rms_norm",
+    "add_linear",
     "advance",
     "decode_attention",
     "leave_fast_path",
+    "norm_linear",
     "paged_attention",
     "rms_norm",
     "rotate",
     "sample",
     "scramble",
-    "swiglu",
     "token_logprobs",
 ]

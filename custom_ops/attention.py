@@ -60,7 +60,7 @@ def paged_attention(
 
     k_pages, v_pages: [pages, kv_heads, PAGE_SIZE, size].
     page_table: int64 [rows, width]. A row's slot s is in page `page_table[row, s // PAGE_SIZE]`, which must exist.
-    first, slot: int64 [rows]. A row writes at `slot` and attends from `first` to it. With `slot` -1 it idles and gives 0.
+    first, slot: int64 [rows]. A row writes at `slot` and attends from `first` to it. At -1 it idles and gives 0.
     """
     rows = q.shape[0]
     _check_heads(q, k, v, cos, sin, k_pages, v_pages, (k_pages.shape[0], PAGE_SIZE), scale)

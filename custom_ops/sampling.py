@@ -11,8 +11,8 @@ from .arguments import check, check_contiguous
 def sample(logits: Tensor, settings: Tensor, streams: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     """One token for each row of `logits` [rows, vocabulary], and its fp32 log-probability.
 
-    settings: float32 (temperature, top_p, top_k), on the device so that one CUDA graph serves them all. Top-k (0 is off)
-        comes before top-p, and both keep every token tied with the last. Temperature 0 is greedy.
+    settings: float32 (temperature, top_p, top_k), on the device so that one CUDA graph serves them all. Top-k (0 is
+        off) comes before top-p, and both keep every token tied with the last. Temperature 0 is greedy.
     streams, positions: int64 [rows]. A row's random numbers depend on these two alone.
 
     The log-probability is after temperature (1 if greedy) and before top-k and top-p, as training scores it.

@@ -16,13 +16,16 @@ import cutlass
 import torch
 from cutlass import Float32, Int32, Int64, const_expr, cute, range_constexpr, select_
 
-from ..cute_kernels import ptx  # CuteDSL 4.3 fails on `from . import`.
+from ..cute_kernels import ptx, rope  # CuteDSL 4.3 fails on `from . import`.
 from ..reference.attention import PAGE_SIZE
 from .compiler import aligned, architecture, launch, multiprocessors
 
 # Launches take these in turn, so that two on different streams do not share any.
 _COUNTERS, _COUNTERS_PER_LAUNCH = 1 << 18, 256
 _first_counters = itertools.cycle(range(0, _COUNTERS, _COUNTERS_PER_LAUNCH))
+_TILE = 16
+# The tiles of a row that each warp takes before one more block is worth the merge between blocks.
+_TILES_BEFORE_SPLIT = 4
 _SHARED_BYTES = 48 * 1024
 # Stands in for -inf as a running maximum, so that the difference of two is never NaN.
 _LOWEST = -3.0e38
@@ -36,46 +39,16 @@ class Spec(NamedTuple):
     """Query heads to a KV head."""
     paged: bool
     dependent_launch: bool
-    tile: int = 32
-    max_warps: int = 12
-    prefetch: int = 3
-    hint: str = ""
+
+    @property
+    def max_warps(self) -> int:
+        """What a multiprocessor has registers for."""
+        return 1024 // self.head_size
 
     @property
     def record(self) -> int:
         """Floats in one head's partial result: weighted values, the maximum score, the sum of weights, padding."""
         return self.head_size + 4
-
-
-def _load_floats(tensor: cute.Tensor, at: Int64) -> list[Float32]:
-    """Eight adjacent values."""
-    if tensor.element_type is Float32:
-        return ptx.load(at, kind=Float32) + ptx.load(at + 16, kind=Float32)
-    return ptx.unpack_all(ptx.load(at), tensor.element_type)
-
-
-def _load_head(tensor: cute.Tensor, index: tuple[Any, ...], place: Int32, size: int) -> list[Float32]:
-    """A lane's quarter of a head: 8 values from every 32. Each one's RoPE partner is among them."""
-    width = tensor.element_type.width // 8
-    start = ptx.address(tensor, *index) + place * (8 * width)
-    return [x for offset in range(0, size, 32) for x in _load_floats(tensor, start + offset * width)]
-
-
-def _store_head(at: Int64, words: list[Int32]) -> None:
-    for part in range(len(words) // 4):
-        ptx.store(at + 64 * part, words[4 * part : 4 * part + 4])
-
-
-def _rotate(x: list[Float32], cos: list[Float32], sin: list[Float32], dtype: Any) -> list[Int32]:
-    half = len(x) // 2
-    turned = [-value for value in x[half:]] + x[:half]
-    return ptx.pack_all([a * c + b * s for a, b, c, s in zip(x, turned, cos, sin, strict=True)], dtype)
-
-
-def _across_quad(x: Float32, combine: Any) -> Float32:
-    for distance in (1, 2):
-        x = combine(x, cute.arch.shuffle_sync_bfly(x, distance))
-    return x
 
 
 def _maximum(start: Float32, values: list[Float32]) -> Float32:
@@ -145,32 +118,34 @@ class DecodeAttention:
         thread, warps = cute.arch.thread_idx()[0], cute.arch.block_dim()[0] >> 5
         row, kv_head, split = cute.arch.block_idx()
         warp, quad, place = thread >> 5, (thread >> 2) & 7, thread & 3
-        start = (split * warps + warp) * spec.tile
+        start = (split * warps + warp) * _TILE
 
+        if const_expr(spec.dependent_launch):
+            ptx.let_next_kernel_start()
         # The first tile travels during the set-up. The kernel before may still be running, so this is only a hint.
-        if const_expr(spec.prefetch & 1):
-            oldest, newest, _ = self.live_range(k_cache, index, first, slot, row)
-            offset, live = self.locate(k_cache, index, row, kv_head, start, oldest, newest)
-            self.prefetch(k_cache, v_cache, offset, live)
+        oldest, newest, _ = self.live_range(k_cache, index, first, slot, row)
+        self.prefetch(k_cache, v_cache, *self.locate(k_cache, index, row, kv_head, start, oldest, newest))
         if const_expr(spec.dependent_launch):
             ptx.await_previous_kernel()
 
         oldest, newest, overflows = self.live_range(k_cache, index, first, slot, row)
         offset, live = self.locate(k_cache, index, row, kv_head, start, oldest, newest)
-        cosines, sines = [_load_head(x, (row,), place, spec.head_size) for x in (cos, sin)]
-        new_key, new_value = [_load_head(x, (row, kv_head), place, spec.head_size) for x in (k, v)]
+        cosines, sines = [rope.load_head(x, (row,), place, spec.head_size) for x in (cos, sin)]
+        new_key, new_value = [rope.load_head(x, (row, kv_head), place, spec.head_size) for x in (k, v)]
         queries = self.load_queries(q, row, kv_head, cosines, sines)
 
-        # A short row is not worth the merge between blocks, so it leaves some of them idle.
-        splits = cutlass.min(ptx.divide(newest + 1, 2 * warps * spec.tile)[0] + 1, cute.arch.grid_dim()[2])
-        stride = splits * warps * spec.tile
+        # A short row leaves some of its blocks idle.
+        splits = cutlass.min(
+            ptx.divide(cutlass.max(newest, 0), _TILES_BEFORE_SPLIT * warps * _TILE)[0] + 1, cute.arch.grid_dim()[2]
+        )
+        stride = splits * warps * _TILE
         if split < splits:
             # The warp that will read the new token writes it, so no other has to wait.
-            if (newest >= start) & (ptx.divide(newest - start, stride)[1] < spec.tile):
+            if (newest >= start) & (ptx.divide(newest - start, stride)[1] < _TILE):
                 at = self.cache_offset(k_cache, index, row, kv_head, newest) + place * 16
                 if quad == 0:
-                    _store_head(ptx.address(k_cache) + at, _rotate(new_key, cosines, sines, dtype))
-                    _store_head(ptx.address(v_cache) + at, ptx.pack_all(new_value, dtype))
+                    rope.store_head(ptx.address(k_cache) + at, rope.rotate(new_key, cosines, sines, dtype))
+                    rope.store_head(ptx.address(v_cache) + at, ptx.pack_all(new_value, dtype))
                 cute.arch.sync_warp()
 
             weighted = cute.make_rmem_tensor((4, spec.head_size // 8), Float32)
@@ -186,8 +161,7 @@ class DecodeAttention:
                 live_bits = cute.arch.vote_ballot_sync(live)
                 if live_bits != 0:
                     keys, values = self.load_tile(k_cache, v_cache, offset, live_bits)
-                    if const_expr(spec.prefetch & 2):
-                        self.prefetch(k_cache, v_cache, next_offset, next_live)
+                    self.prefetch(k_cache, v_cache, next_offset, next_live)
                     ptx.issue_loads()
                     self.attend(queries, keys, values, live_bits, log2_scale, weighted, peak, total, dtype)
                 offset, live = next_offset, next_live
@@ -225,7 +199,7 @@ class DecodeAttention:
     ) -> tuple[Int64, Any]:
         """The offset of the tile at `start`, and whether its key with this lane's number is attended to."""
         lane, last = cute.arch.lane_idx(), self.capacity(cache, index) - 1
-        live = (lane < self.spec.tile) & (start + lane >= oldest) & (start + lane <= newest)
+        live = (lane < _TILE) & (start + lane >= oldest) & (start + lane <= newest)
         if index is not None and not self.spec.paged:
             live = live & (ptx.load_byte(ptx.address(index, row, cutlass.min(start + lane, last))) != 0)
         return self.cache_offset(cache, index, row, kv_head, cutlass.min(start, last)), live
@@ -246,7 +220,9 @@ class DecodeAttention:
         rows = []
         for half in range(self.heads_per_lane):
             head = kv_head * group + cutlass.min((lane >> 2) + 8 * half, group - 1)
-            rows.append(_rotate(_load_head(q, (row, head), lane & 3, self.spec.head_size), cos, sin, q.element_type))
+            rows.append(
+                rope.rotate(rope.load_head(q, (row, head), lane & 3, self.spec.head_size), cos, sin, q.element_type)
+            )
         upper, lower = rows[0], rows[1] if group > 8 else [Int32(0)] * len(rows[0])
         return [[upper[i], lower[i], upper[i + 1], lower[i + 1]] for i in range(0, len(upper), 2)]
 
@@ -262,9 +238,10 @@ class DecodeAttention:
         def load_row(cache: cute.Tensor, key: Int32, column: Int32, step: int) -> list[Int32]:
             key = Int32(select_((live_bits >> key) & 1 != 0, key, stand_in))
             at = ptx.address(cache) + offset + (key * (spec.head_size * 2) + column * 16)
-            return [word for part in range(0, spec.head_size * 2, step) for word in ptx.load(at + part, hint=spec.hint)]
+            parts = [ptx.load(at + part, hint=".L1::no_allocate") for part in range(0, spec.head_size * 2, step)]
+            return [word for part in parts for word in part]
 
-        eights = range(0, spec.tile, 8)
+        eights = range(0, _TILE, 8)
         keys = [load_row(k_cache, eight + quad, place, 64) for eight in eights]
         values = [load_row(v_cache, eight + 2 * place + i, quad, 128) for eight in eights for i in (0, 1)]
         return keys, values
@@ -297,7 +274,7 @@ class DecodeAttention:
                 for eight, score in enumerate(scores)
                 for i in (0, 1)
             ]
-            new_peak = _across_quad(_maximum(peak[half], row), cute.arch.fmax)
+            new_peak = ptx.across_quad(_maximum(peak[half], row), cute.arch.fmax)
             decay = ptx.exp2((peak[half] - new_peak) * log2_scale)
             row = [ptx.exp2((score - new_peak) * log2_scale) for score in row]
             peak[half], total[half] = new_peak, sum(row, total[half] * decay)
@@ -320,7 +297,7 @@ class DecodeAttention:
         spec, lane = self.spec, cute.arch.lane_idx()
         for half in range_constexpr(self.heads_per_lane):
             head, place = (lane >> 2) + 8 * half, lane & 3
-            whole = _across_quad(total[half], Float32.__add__)
+            whole = ptx.across_quad(total[half], Float32.__add__)
             if head < spec.group:
                 record = records + head * (spec.record * 4)
                 for column in range_constexpr(0, spec.head_size // 8, 4):
@@ -391,20 +368,14 @@ class DecodeAttention:
         return ptx.load(scratch, 1)[0] == blocks - 1
 
 
-TUNING: dict[str, Any] = {}
-
-
-def plan(q: torch.Tensor, kv_heads: int, capacity: int, paged: bool, arch: int, processors: int) -> tuple[Spec, int, int]:
-    """The build for these shapes, its warps a block, and its blocks a KV head."""
-    rows, heads, size = q.shape
-    spec = Spec(size, heads // kv_heads, paged, arch >= 90, 2048 // size, 12 if size == 64 else 8)
-    spec = spec._replace(**TUNING.get("spec", {}))
-    # Registers allow `max_warps` on a multiprocessor. All blocks should run at once, where they can.
-    blocks = rows * kv_heads
+def plan(spec: Spec, blocks: int, capacity: int, processors: int) -> tuple[int, int]:
+    """Warps a block, and blocks a KV head. All blocks should run at once, where they can."""
+    # Short rows have no use for all the registers, and the engine's products start early in those that are left.
+    useful = spec.max_warps if capacity > 1024 else 8 if spec.paged else 12
     warps = max(spec.max_warps // math.ceil(blocks / processors), 2)
-    warps = TUNING.get("warps") or min(warps, _SHARED_BYTES // (spec.group * spec.record * 4))
-    splits = min(min(processors, _COUNTERS_PER_LAUNCH) // blocks, capacity // (2 * warps * spec.tile) + 1, 16)
-    return spec, warps, TUNING.get("splits") or max(splits, 1)
+    warps = min(warps, useful, _SHARED_BYTES // (spec.group * spec.record * 4))
+    wanted = math.ceil(capacity / (_TILES_BEFORE_SPLIT * warps * _TILE))
+    return warps, max(min(min(processors, _COUNTERS_PER_LAUNCH) // blocks, wanted, 16), 1)
 
 
 def attention(
@@ -422,10 +393,11 @@ def attention(
 ) -> torch.Tensor:
     """Paged if `first` is given, and then `index` is the page table. Every tensor but the caches has all its rows."""
     capacity = k_cache.shape[2] if first is None or index is None else index.shape[1] * PAGE_SIZE
-    machine = architecture(q.device), multiprocessors(q.device)
-    spec, warps, splits = plan(q, k.shape[1], capacity, first is not None, *machine)
+    (rows, heads, size), kv_heads = q.shape, k.shape[1]
+    spec = Spec(size, heads // kv_heads, paged=first is not None, dependent_launch=architecture(q.device) >= 90)
+    warps, splits = plan(spec, rows * kv_heads, capacity, multiprocessors(q.device))
     out = q.new_empty(q.shape)
-    partials = q.new_empty(*k.shape[:2], splits, spec.group * spec.record, dtype=torch.float32)
+    partials = q.new_empty(rows, kv_heads, splits, spec.group * spec.record, dtype=torch.float32)
     tensors = *map(aligned, (q, k, v, cos, sin)), k_cache, v_cache, index, first, slot, out, partials
     launch(DecodeAttention, spec, *tensors, float(scale), warps, next(_first_counters))
     return out

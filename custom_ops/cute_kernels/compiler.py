@@ -32,7 +32,7 @@ def launch(kernel: type, spec: tuple[Any, ...], *args: Any) -> None:
     """Run `kernel(spec)` on the current stream of the first argument's device."""
     device = args[0].device
     with torch.cuda.device(device):
-        _load_or_build(kernel, spec, kinds(args), architecture(device))(*args)
+        load_or_build(kernel, spec, kinds(args), architecture(device))(*args)
 
 
 def kinds(args: Sequence[Any]) -> tuple[Kind, ...]:
@@ -63,7 +63,7 @@ def cache_folder() -> Path:
 def build(kernel: type, spec: tuple[Any, ...], arguments: Sequence[Kind], arch: int, options: str = "") -> Any:
     """Compile for `sm_<arch>`, which needs no GPU."""
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
-    options = f"--enable-tvm-ffi --gpu-arch sm_{arch} {options}"
+    options = f"--enable-tvm-ffi --gpu-arch sm_{arch}{'a' if arch == 90 else ''} {options}"
     return cute.compile(kernel(spec), *map(_placeholder, arguments), stream, options=options)
 
 
@@ -72,7 +72,7 @@ def _placeholder(kind: Kind) -> Any:
         dtype, rank = kind
         shape, stride = (tuple(symbol() for _ in range(rank)) for symbol in (cute.sym_int32, cute.sym_int64))
         return cute.runtime.make_fake_tensor(_DTYPES[dtype], shape, stride, assumed_align=dtype.itemsize)
-    return {int: cutlass.Int32(0), float: cutlass.Float32(0.0), None: None}[kind]
+    return None if kind is None else {int: cutlass.Int32, float: cutlass.Float32}[kind](0)
 
 
 @functools.cache
@@ -81,7 +81,7 @@ def _source_digest() -> bytes:
 
 
 @functools.cache
-def _load_or_build(kernel: type, spec: tuple[Any, ...], arguments: tuple[Kind, ...], arch: int) -> Callable[..., None]:
+def load_or_build(kernel: type, spec: tuple[Any, ...], arguments: tuple[Kind, ...], arch: int) -> Callable[..., None]:
     identity = repr((spec, arguments, arch, versions.toolchain(), _source_digest()))
     name = f"{kernel.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
     path = cache_folder() / f"{name}.so"

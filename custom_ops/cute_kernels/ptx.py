@@ -14,9 +14,17 @@ _REGISTER_CLASS = {Int32: "r", Int64: "l", Float32: "f"}
 _PTX_TYPE = {cutlass.BFloat16: "bf16", cutlass.Float16: "f16"}
 
 
-def _emit(text: str, results: Sequence[Any] = (), operands: Sequence[Any] = (), pure: bool = False) -> list[Any]:
-    """One instruction, in whose `text` the results and then the operands are $0, $1 and so on."""
-    constraints = [f"={_REGISTER_CLASS[kind]}" for kind in results] + [_REGISTER_CLASS[x.dtype] for x in operands]
+def emit(
+    text: str, results: Sequence[Any] = (), operands: Sequence[Any] = (), pure: bool = False, in_place: bool = False
+) -> list[Any]:
+    """Instructions, in whose `text` the results and then the operands are $0, $1 and so on.
+
+    `in_place` gives the results the registers of the first operands.
+    """
+    constraints = [f"={_REGISTER_CLASS[kind]}" for kind in results]
+    constraints += [
+        str(i) if in_place and i < len(results) else _REGISTER_CLASS[x.dtype] for i, x in enumerate(operands)
+    ]
     types = [kind.mlir_type for kind in results]
     value = llvm.inline_asm(
         llvm.StructType.get_literal(types) if len(types) > 1 else next(iter(types), None),
@@ -31,7 +39,7 @@ def _emit(text: str, results: Sequence[Any] = (), operands: Sequence[Any] = (), 
     return [kind(llvm.extractvalue(kind.mlir_type, value, [i])) for i, kind in enumerate(results)]
 
 
-def _vector(start: int, count: int) -> str:
+def vector(start: int, count: int) -> str:
     return "{" + ", ".join(f"${start + i}" for i in range(count)) + "}"
 
 
@@ -49,22 +57,32 @@ def address(tensor: cute.Tensor, *index: Any) -> Int64:
 
 def load(source: Any, count: int = 4, kind: Any = Int32, hint: str = "") -> list[Any]:
     """`count` adjacent values in one access. The hint ".cg" reads past L1, and so sees other blocks' writes."""
-    text = f"ld.{_access(source, count, kind, hint)} {_vector(0, count)}, [${count}];"
-    return _emit(text, [kind] * count, [source])
+    text = f"ld.{_access(source, count, kind, hint)} {vector(0, count)}, [${count}];"
+    return emit(text, [kind] * count, [source])
 
 
 def load_byte(source: Int64) -> Int32:
-    return _emit("ld.global.cg.u8 $0, [$1];", [Int32], [source])[0]
+    return emit("ld.global.cg.u8 $0, [$1];", [Int32], [source])[0]
 
 
 def store(target: Any, values: Sequence[Any]) -> None:
-    text = f"st.{_access(target, len(values), values[0].dtype)} [$0], {_vector(1, len(values))};"
-    _emit(text, operands=[target, *values])
+    text = f"st.{_access(target, len(values), values[0].dtype)} [$0], {vector(1, len(values))};"
+    emit(text, operands=[target, *values])
+
+
+def load_if(condition: Any, source: Int64) -> Int32:
+    """One word, or 0."""
+    text = "{ .reg .pred p; setp.ne.u32 p, $1, 0; mov.b32 $0, 0; @p ld.global.cg.b32 $0, [$2]; }"
+    return emit(text, [Int32], [Int32(condition), source])[0]
+
+
+def store_if(condition: Any, target: Int64, word: Int32) -> None:
+    emit("{ .reg .pred p; setp.ne.u32 p, $0, 0; @p st.global.b32 [$1], $2; }", [], [Int32(condition), target, word])
 
 
 def prefetch(source: Int64) -> None:
     """Start moving 128 bytes into L2."""
-    _emit("prefetch.global.L2 [$0];", operands=[source])
+    emit("prefetch.global.L2 [$0];", operands=[source])
 
 
 def issue_loads() -> None:
@@ -72,11 +90,11 @@ def issue_loads() -> None:
 
     It moves nothing across a profiler event, which has no other effect. It drops a warp barrier.
     """
-    _emit("pmevent 0;")
+    emit("pmevent 0;")
 
 
 def pack(low: Float32, high: Float32, dtype: Any) -> Int32:
-    return _emit(f"cvt.rn.{_PTX_TYPE[dtype]}x2.f32 $0, $2, $1;", [Int32], [low, high], pure=True)[0]
+    return emit(f"cvt.rn.{_PTX_TYPE[dtype]}x2.f32 $0, $2, $1;", [Int32], [low, high], pure=True)[0]
 
 
 def pack_all(values: Sequence[Float32], dtype: Any) -> list[Int32]:
@@ -86,26 +104,42 @@ def pack_all(values: Sequence[Float32], dtype: Any) -> list[Int32]:
 def unpack_all(words: Sequence[Int32], dtype: Any) -> list[Float32]:
     widen = f"cvt.f32.{_PTX_TYPE[dtype]}"
     text = f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, $2; {widen} $0, low; {widen} $1, high; }}"
-    return [value for word in words for value in _emit(text, [Float32, Float32], [word], pure=True)]
+    return [value for word in words for value in emit(text, [Float32, Float32], [word], pure=True)]
+
+
+def sum_of_squares(words: Sequence[Int32]) -> Float32:
+    """Of a few words of bfloat16, summed in that precision: a quarter of the instructions that fp32 takes."""
+    total = Int32(0)
+    for word in words:
+        total = emit("fma.rn.bf16x2 $0, $1, $1, $2;", [Int32], [word, total], pure=True)[0]
+    low, high = unpack_all([total], cutlass.BFloat16)
+    return low + high
 
 
 def interleave(first: Int32, second: Int32, half: int) -> Int32:
     """The word made of the low (0) or high (1) half of each."""
-    return _emit(f"prmt.b32 $0, $1, $2, {('0x5410', '0x7632')[half]};", [Int32], [first, second], pure=True)[0]
+    return emit(f"prmt.b32 $0, $1, $2, {('0x5410', '0x7632')[half]};", [Int32], [first, second], pure=True)[0]
+
+
+def across_quad(x: Float32, combine: Any) -> Float32:
+    """Over the four lanes that share a row of an MMA's result."""
+    for distance in (1, 2):
+        x = combine(x, cute.arch.shuffle_sync_bfly(x, distance))
+    return x
 
 
 def highest_bit(bits: Int32) -> Int32:
-    return _emit("bfind.u32 $0, $1;", [Int32], [bits], pure=True)[0]
+    return emit("bfind.u32 $0, $1;", [Int32], [bits], pure=True)[0]
 
 
 def divide(a: Int32, b: Any) -> list[Int32]:
     """Quotient and remainder, for operands that are not negative: CuteDSL's own pay for the signs."""
     text = "{ .reg .u32 q; div.u32 q, $2, $3; rem.u32 $1, $2, $3; mov.u32 $0, q; }"
-    return _emit(text, [Int32, Int32], [Int32(a), Int32(b)], pure=True)
+    return emit(text, [Int32, Int32], [Int32(a), Int32(b)], pure=True)
 
 
 def exp2(x: Float32) -> Float32:
-    return _emit("ex2.approx.ftz.f32 $0, $1;", [Float32], [x], pure=True)[0]
+    return emit("ex2.approx.ftz.f32 $0, $1;", [Float32], [x], pure=True)[0]
 
 
 def mma(a: Sequence[Int32], b: Sequence[Int32], c: Sequence[Float32], dtype: Any) -> list[Float32]:
@@ -116,8 +150,8 @@ def mma(a: Sequence[Int32], b: Sequence[Int32], c: Sequence[Float32], dtype: Any
     c: columns 2 * place and the next of row quad, then of row quad + 8.
     """
     kind = _PTX_TYPE[dtype]
-    registers = f"{_vector(0, 4)}, {_vector(4, 4)}, {_vector(8, 2)}, {_vector(10, 4)}"
-    return _emit(f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {registers};", [Float32] * 4, [*a, *b, *c])
+    registers = f"{vector(0, 4)}, {vector(4, 4)}, {vector(8, 2)}, {vector(10, 4)}"
+    return emit(f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {registers};", [Float32] * 4, [*a, *b, *c])
 
 
 def count_arrival(counters: int, counter: Int32, expected: Int32) -> Int32:
@@ -130,9 +164,14 @@ def count_arrival(counters: int, counter: Int32, expected: Int32) -> Int32:
         f"{{ .global .align 4 .u32 arrivals[{counters}]; .reg .u64 at; mov.u64 at, arrivals;"
         " mad.wide.u32 at, $1, 4, at; atom.acq_rel.gpu.global.inc.u32 $0, [at], $2; }"
     )
-    return _emit(text, [Int32], [counter, expected - 1])[0]
+    return emit(text, [Int32], [counter, expected - 1])[0]
+
+
+def let_next_kernel_start() -> None:
+    """Under programmatic dependent launch, it may then run up to its own `await_previous_kernel`."""
+    emit("griddepcontrol.launch_dependents;")
 
 
 def await_previous_kernel() -> None:
-    """Under programmatic dependent launch: wait for the kernel before this one, and let the next one start."""
-    _emit("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+    """Until it has ended, and its writes can be seen."""
+    emit("griddepcontrol.wait;")

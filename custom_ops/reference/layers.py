@@ -9,12 +9,9 @@ def _widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return (F.rms_norm(_widened(x), x.shape[-1:], eps=eps) * weight).to(x.dtype).contiguous()
-
-
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return rms_norm(residual.add_(x), weight, eps)
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    normed = F.rms_norm(_widened(x), x.shape[-1:], eps=eps)
+    return (normed if weight is None else normed * weight).to(x.dtype).contiguous()
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

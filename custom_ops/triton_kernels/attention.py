@@ -4,12 +4,12 @@ A program serves one KV head of one row, with its query heads as the rows of one
 row's last slot with an fp32 online softmax. Reading K and V bounds it when there are enough rows to fill the GPU.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..reference.attention import PAGE_SIZE
+from .launching import await_previous_kernel, launch
 
 
 @triton.jit
@@ -55,7 +55,9 @@ def attention_kernel(
     DIMS: tl.constexpr,
     HEADS: tl.constexpr,
     TILE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
+    await_previous_kernel(DEPENDENT)
     row = tl.program_id(0).to(tl.int64)
     pair = row * tl.num_programs(1) + tl.program_id(1)
     dims, heads = tl.arange(0, DIMS)[None, :], tl.arange(0, HEADS)[:, None]
@@ -124,25 +126,26 @@ def attention(
     if index is not None and index.stride(1) != 1:
         index = index.contiguous()
     out = q.new_empty(q.shape)
-    with torch.cuda.device_of(q):
-        attention_kernel[rows, kv_heads](
-            *(x.contiguous() for x in (q, k, v, cos, sin)),
-            k_cache,
-            v_cache,
-            index,
-            None if first is None else first.contiguous(),
-            slot.contiguous(),
-            out,
-            k_cache.stride(),
-            v_cache.stride(),
-            0 if index is None else index.stride(0),
-            k_cache.shape[2] if first is None or index is None else index.shape[1] * PAGE_SIZE,
-            scale,
-            SIZE=size,
-            GROUP=group,
-            PAGE=0 if first is None else PAGE_SIZE,
-            DIMS=max(triton.next_power_of_2(size), 16),
-            HEADS=max(triton.next_power_of_2(group), 16),
-            TILE=PAGE_SIZE,
-        )
+    launch(
+        attention_kernel,
+        (rows, kv_heads),
+        *(x.contiguous() for x in (q, k, v, cos, sin)),
+        k_cache,
+        v_cache,
+        index,
+        None if first is None else first.contiguous(),
+        slot.contiguous(),
+        out,
+        k_cache.stride(),
+        v_cache.stride(),
+        0 if index is None else index.stride(0),
+        k_cache.shape[2] if first is None or index is None else index.shape[1] * PAGE_SIZE,
+        scale,
+        SIZE=size,
+        GROUP=group,
+        PAGE=0 if first is None else PAGE_SIZE,
+        DIMS=max(triton.next_power_of_2(size), 16),
+        HEADS=max(triton.next_power_of_2(group), 16),
+        TILE=PAGE_SIZE,
+    )
     return out

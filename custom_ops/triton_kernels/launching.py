@@ -12,8 +12,8 @@ from triton.language.extra import cuda
 def await_previous_kernel(DEPENDENT: tl.constexpr) -> None:
     """A kernel started by `launch` calls this before it touches memory."""
     if DEPENDENT:
-        cuda.gdc_wait()
         cuda.gdc_launch_dependents()
+        cuda.gdc_wait()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **options: Any) -> None:

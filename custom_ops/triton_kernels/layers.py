@@ -1,4 +1,4 @@
-"""RMSNorm, a program a vector, and SwiGLU, a program for every 1,024 values. In a decode step launch time bounds both."""
+"""RMSNorm, a program a vector, and SwiGLU, a program for every 1,024 values. In decoding, latency bounds both."""
 
 import torch
 import triton
@@ -11,7 +11,6 @@ from .launching import await_previous_kernel, launch
 @triton.jit
 def rms_norm_kernel(
     x: tl.tensor,
-    residual: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
     row_stride: tl.tensor,
@@ -22,15 +21,13 @@ def rms_norm_kernel(
 ) -> None:
     row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside, in_row = dims < SIZE, tl.program_id(1) * SIZE + dims
-    packed = row * tl.num_programs(1) * SIZE + in_row
     await_previous_kernel(DEPENDENT)
-    gains = tl.load(weight + in_row, inside).to(tl.float32)
+    gains = 1.0
+    if weight is not None:
+        gains = tl.load(weight + in_row, inside).to(tl.float32)
     values = tl.load(x + row * row_stride + in_row, inside, other=0.0).to(tl.float32)
-    if residual is not None:
-        stored = (values + tl.load(residual + packed, inside, other=0.0).to(tl.float32)).to(x.dtype.element_ty)
-        tl.store(residual + packed, stored, inside)
-        values = stored.to(tl.float32)
-    tl.store(out + packed, values * tl.rsqrt(tl.sum(values * values) / SIZE + eps) * gains, inside)
+    normed = values * tl.rsqrt(tl.sum(values * values) / SIZE + eps) * gains
+    tl.store(out + row * tl.num_programs(1) * SIZE + in_row, normed, inside)
 
 
 @triton.jit
@@ -44,18 +41,15 @@ def swiglu_kernel(
     tl.store(out + row * SIZE + dims, gate * tl.sigmoid(gate) * up, dims < SIZE)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     if not x[:1].is_contiguous():
         x = x.contiguous()
     size, out = x.shape[-1], torch.empty(x.shape, dtype=x.dtype, device=x.device)
     block = triton.next_power_of_2(size)
-    grid, arguments = (x.shape[0], weight.numel() // size), (x, residual, weight.contiguous(), out, x.stride(0), eps)
-    launch(rms_norm_kernel, grid, *arguments, SIZE=size, BLOCK=block, num_warps=min(max(block // 256, 1), 16))
+    arguments = x, None if weight is None else weight.contiguous(), out, x.stride(0), eps
+    grid, warps = (len(x), x.shape[1:-1].numel()), min(max(block // 256, 1), 16)
+    launch(rms_norm_kernel, grid, *arguments, SIZE=size, BLOCK=block, num_warps=warps)
     return out
-
-
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return add_rms_norm(x, None, weight, eps)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

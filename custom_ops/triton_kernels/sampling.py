@@ -77,7 +77,9 @@ def cutoff_kernel(
                 # The last logit to keep lies in [low, high]. Both are logits of the row, so they meet.
                 while low < high:
                     middle = 0.5 * low + 0.5 * high
-                    weight, above, below = _split(row, tl.where(middle < high, middle, low), peak, sharpness, VOCABULARY)
+                    weight, above, below = _split(
+                        row, tl.where(middle < high, middle, low), peak, sharpness, VOCABULARY
+                    )
                     dropped = tl.where(weight >= wanted, below, dropped)
                     low = tl.where(weight >= wanted, above, low)
                     high = tl.where(weight >= wanted, high, below)

@@ -1,4 +1,4 @@
-"""A transformers model as the plain tensors that the engine computes with, and when that would not be the same model."""
+"""A transformers model as the plain tensors that the engine computes with, and when that would be another model."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,16 @@ import torch
 from torch import Tensor, nn
 
 _FAMILIES = {f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen2", "Qwen3")}
-_PLAIN_MODULES = {nn.Linear, nn.Embedding, nn.SiLU, nn.Dropout, nn.Identity, nn.ModuleList, nn.ModuleDict, nn.ParameterDict}
+_PLAIN_MODULES = {
+    nn.Linear,
+    nn.Embedding,
+    nn.SiLU,
+    nn.Dropout,
+    nn.Identity,
+    nn.ModuleList,
+    nn.ModuleDict,
+    nn.ParameterDict,
+}
 # These change no value: they serve gradient checkpointing and `output_hidden_states`.
 _HARMLESS_HOOKS = {"make_inputs_require_grad", "make_inputs_require_grads", "output_capturing_hook"}
 
@@ -28,10 +37,15 @@ class Shape:
 
 @dataclass(frozen=True)
 class Part:
-    """A parameter, plus `scale * up @ down` for each LoRA adapter on it."""
+    """A parameter, plus `scale * up @ down` for each LoRA adapter on it, with its columns times `gains`."""
 
     base: Tensor
     adapters: tuple[tuple[float, Tensor, Tensor], ...] = ()
+    gains: Tensor | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.adapters and self.gains is None
 
 
 def causal_lm(model: Any) -> Any:
@@ -73,7 +87,8 @@ def max_length(model: Any) -> float:
 
 def eos_ids(model: Any, tokenizer: Any) -> list[int]:
     """Every id that the model or its tokenizer calls the end."""
-    model, found = causal_lm(model), set()
+    model = causal_lm(model)
+    found: set[int] = set()
     for source in (getattr(model, "generation_config", None), model.config, tokenizer):
         ids = getattr(source, "eos_token_id", None)
         found.update([] if ids is None else [ids] if isinstance(ids, int) else ids)
@@ -117,9 +132,10 @@ def why_not_plain(model: Any, total_length: int) -> str | None:
         return f"the tokens outrun its sliding window of {window}"
     if total_length > _fixed_rope_length(model):
         return f"its RoPE changes past {_fixed_rope_length(model)} tokens"
-    if len({parameter.device for parameter in model.parameters()}) > 1:
+    modules = dict(model.named_modules())
+    if len({x.device for module in modules.values() for x in module._parameters.values() if x is not None}) > 1:
         return "its weights are on several devices"
-    for name, module in model.named_modules():
+    for name, module in modules.items():
         if reason := _why_not_stock(module, is_root=module is model):
             return f"{name or 'the model'} {reason}"
     if vocabulary(model) != len(model.lm_head.weight) or model.lm_head.bias is not None:
@@ -159,17 +175,19 @@ def _why_not_stock(module: Any, is_root: bool) -> str | None:
     if (home, type(module).__name__) == ("peft.tuners.lora.layer", "Linear"):
         is_plain = not module.lora_variant and not any(module.lora_bias.values())
         return None if is_plain and not (module.merged and module.disable_adapters) else "has a variant of LoRA"
-    if type(module) in _PLAIN_MODULES or home.startswith(("transformers.models.", "transformers.activations", __package__)):
+    if type(module) in _PLAIN_MODULES or home.startswith(
+        ("transformers.models.", "transformers.activations", __package__)
+    ):
         return None
     return f"is a {type(module).__name__}"
 
 
-def _part(module: Any) -> Part:
+def _part(module: Any, gains: Tensor | None = None) -> Part:
     if not hasattr(module, "lora_A") or module.merged or module.disable_adapters:
-        return Part(module.weight)
+        return Part(module.weight, (), gains)
     active = [name for name in module.active_adapters if name in module.lora_A]
     adapters = [(module.scaling[name], module.lora_B[name].weight, module.lora_A[name].weight) for name in active]
-    return Part(module.weight, tuple(adapters))
+    return Part(module.weight, tuple(adapters), gains)
 
 
 def _layer_parts(layer: Any) -> dict[str, list[Part]]:
@@ -180,11 +198,14 @@ def _layer_parts(layer: Any) -> dict[str, list[Part]]:
         "gate_up": (mlp.gate_proj, mlp.up_proj),
         "down": (mlp.down_proj,),
     }
-    found = {"attention_norm": [_part(layer.input_layernorm)], "mlp_norm": [_part(layer.post_attention_layernorm)]}
+    gains = {"qkv": layer.input_layernorm.weight, "gate_up": layer.post_attention_layernorm.weight}
+    found = {}
     for name, modules in products.items():
-        found[name] = [_part(module) for module in modules]
+        found[name] = [_part(module, gains.get(name)) for module in modules]
         if any(module.bias is not None for module in modules):
-            found[f"{name}_bias"] = [Part(m.weight.new_zeros(len(m.weight)) if m.bias is None else m.bias) for m in modules]
+            found[f"{name}_bias"] = [
+                Part(m.weight.new_zeros(len(m.weight)) if m.bias is None else m.bias) for m in modules
+            ]
     if hasattr(attention, "q_norm"):
         heads = attention.config.num_attention_heads, attention.config.num_key_value_heads
         norms = zip((attention.q_norm, attention.k_norm), heads, strict=True)

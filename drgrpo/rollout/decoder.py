@@ -30,8 +30,8 @@ class Decoder:
         """The logits after one more token a row."""
         cos, sin = self.rope[positions].unbind(1)
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            keys, values = self.cache[layer]
+        def attend(layer: int, qk: Tensor, v: Tensor) -> Tensor:
+            (q, k), (keys, values) = self._apart(qk), self.cache[layer]
             return ops.paged_attention(q, k, v, cos, sin, keys, values, page_table, first_slot, slot, self.shape.scale)
 
         return F.linear(self._hidden_states(tokens, attend), self.weights.head)
@@ -41,9 +41,9 @@ class Decoder:
         shape = self.shape
         cos, sin = self.rope[: tokens.shape[1]].unbind(1)
 
-        def attend(layer: int, *qkv: Tensor) -> Tensor:
-            q, k, v = (x.unflatten(0, tokens.shape) for x in qkv)
-            q, k = ops.rotate(q, cos, sin), ops.rotate(k, cos, sin)
+        def attend(layer: int, qk: Tensor, v: Tensor) -> Tensor:
+            qk, v = (x.unflatten(0, tokens.shape) for x in (qk, v))
+            q, k = self._apart(ops.rotate(qk, cos, sin))
             for stored, new in zip(self.cache[layer], (k, v), strict=True):
                 stored[pages, :, offsets] = new
             if q.is_cuda and q.dtype == torch.float32:
@@ -56,18 +56,19 @@ class Decoder:
         with sdpa_kernel(_PREFILL_BACKENDS):
             self._hidden_states(tokens.flatten(), attend)
 
+    def _apart(self, qk: Tensor) -> tuple[Tensor, ...]:
+        return qk.split((self.shape.heads, self.shape.kv_heads), dim=-2)
+
     def _hidden_states(self, tokens: Tensor, attend: Callable[..., Tensor]) -> Tensor:
         shape, weights = self.shape, self.weights
-        norms = [*(layer.attention_norm for layer in weights.layers), weights.norm]
         residual = F.embedding(tokens, weights.embedding)
-        x = ops.rms_norm(residual, norms[0], shape.eps)
         for index, layer in enumerate(weights.layers):
-            heads = F.linear(x, layer.qkv, layer.qkv_bias).unflatten(1, (-1, shape.head_size))
-            qk, v = heads.split((shape.heads + shape.kv_heads, shape.kv_heads), dim=1)
+            heads = ops.norm_linear(residual, layer.qkv, layer.qkv_bias, shape.eps, gated=False)
+            qk, v = heads.unflatten(1, (-1, shape.head_size)).split((shape.heads + shape.kv_heads, shape.kv_heads), 1)
             if layer.qk_norm is not None:
                 qk = ops.rms_norm(qk, layer.qk_norm, shape.eps)
-            x = attend(index, *qk.split((shape.heads, shape.kv_heads), dim=1), v).flatten(1)
-            x = ops.add_rms_norm(F.linear(x, layer.output, layer.output_bias), residual, layer.mlp_norm, shape.eps)
-            x = ops.swiglu(F.linear(x, layer.gate_up, layer.gate_up_bias))
-            x = ops.add_rms_norm(F.linear(x, layer.down, layer.down_bias), residual, norms[index + 1], shape.eps)
-        return x
+            x = attend(index, qk, v).flatten(1)
+            ops.add_linear(x, layer.output, layer.output_bias, residual)
+            x = ops.norm_linear(residual, layer.gate_up, layer.gate_up_bias, shape.eps, gated=True)
+            ops.add_linear(x, layer.down, layer.down_bias, residual)
+        return ops.rms_norm(residual, weights.norm, shape.eps)

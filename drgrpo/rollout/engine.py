@@ -34,7 +34,9 @@ class Engine:
 
     def __init__(self, model: Any, tokenizer: Any = None, *, memory_budget: int | None = None) -> None:
         if not hasattr(anatomy.causal_lm(model), "generate"):
-            raise UsageError(f"Engine needs a causal language model, such as from AutoModelForCausalLM, not {model!r:.60}")
+            raise UsageError(
+                f"Engine needs a causal language model, such as from AutoModelForCausalLM, not {model!r:.60}"
+            )
         if memory_budget is not None and not (isinstance(memory_budget, int | float) and 0 < memory_budget < 2**63):
             raise UsageError(f"memory_budget must be a positive number of bytes or None, not {memory_budget!r}")
         self._model: Callable[[], Any] = lambda: model
@@ -67,7 +69,9 @@ class Engine:
         """
         model = self._model()
         sampling, stopping = (temperature, top_p, top_k, seed), (eos_token_id, stop_strings)
-        request = make_request(model, self._tokenizer, prompt_ids, n, max_new_tokens, *sampling, *stopping, prompt_indices)
+        request = make_request(
+            model, self._tokenizer, prompt_ids, n, max_new_tokens, *sampling, *stopping, prompt_indices
+        )
         transcript = Transcript(request)
         if request.prompts:
             with self._lock:
@@ -88,9 +92,13 @@ class Engine:
         kind = embedding.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else embedding.dtype
         # Tensors made in inference mode could not be written by a later call outside it.
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(kind, enabled=False):
-            with torch.cuda.device_of(embedding):
-                _roll_out(self._runner_for(model, dtype, request), request, transcript)
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(kind, enabled=False),
+            torch.cuda.device_of(embedding),
+        ):
+            _roll_out(self._runner_for(model, dtype, request), request, transcript)
 
     def _runner_for(self, model: Any, dtype: torch.dtype, request: Request) -> Runner:
         """The runner is kept until the weights move, or a request wants more than all before it and can have it."""
@@ -150,7 +158,7 @@ def _roll_out(runner: Runner, request: Request, transcript: Transcript) -> None:
     scheduler = Scheduler(request, runner.capacity)
     while not scheduler.is_done:
         with record_function("drgrpo.prefill"):
-            runner.prefill(scheduler.admit())
+            runner.prefiller.run(scheduler.admit())
         steps_left = int((scheduler.rows.last_slot - scheduler.rows.slot).max()) + 1
         with record_function("drgrpo.decode"):
             produced = runner.run(scheduler.state, scheduler.table, min(runner.burst, steps_left))

@@ -109,7 +109,9 @@ def _token_ids(values: Any, name: str, vocabulary: int) -> list[int]:
     ids = _whole_numbers(values, name)
     if ids and not 0 <= min(ids) <= max(ids) < vocabulary:
         stray = min(ids) if min(ids) < 0 else max(ids)
-        raise UsageError(f"{name} has id {stray}, outside the model's vocabulary of {vocabulary}. Is the tokenizer its own?")
+        raise UsageError(
+            f"{name} has id {stray}, outside the model's vocabulary of {vocabulary}. Is the tokenizer its own?"
+        )
     return ids
 
 
@@ -124,7 +126,9 @@ def _limits(max_new_tokens: Any, completions: int) -> np.ndarray:
         return np.full(completions, _at_least(1, max_new_tokens, "max_new_tokens"), dtype=np.int64)
     limits = [_at_least(1, limit, "max_new_tokens") for limit in _whole_numbers(max_new_tokens, "max_new_tokens")]
     if len(limits) != completions:
-        raise UsageError(f"max_new_tokens must be one number, or one for each of {completions} completions, not {len(limits)}")
+        raise UsageError(
+            f"max_new_tokens must be one number, or one for each of {completions} completions, not {len(limits)}"
+        )
     return np.array(limits, dtype=np.int64)
 
 

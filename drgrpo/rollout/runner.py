@@ -1,5 +1,7 @@
 """The device's side of a rollout: the cache, the rows' state, and the step that moves them on."""
 
+import functools
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,11 +12,12 @@ from ..hf.anatomy import Shape
 from . import graphs
 from .capacity import BATCH_SIZES, Capacity
 from .decoder import Decoder
+from .prefill import Prefiller
 from .request import Request
-from .scheduler import PREFILL_TOKENS, SPARE_PAGE, Prefill, Rows
+from .scheduler import Rows
 from .weights import Weights
 
-# Steps between two looks at the rows. A look idles the GPU for about a third of a step, and a finished row waits for it.
+# Steps between two looks at the rows. A look idles the GPU for part of a step, and a finished row waits for it.
 BURST = 16
 _IDLE_ROW = np.array(Rows(token=0, slot=-1, first_slot=0, last_slot=0, stream=0))  # type: ignore[arg-type]
 
@@ -31,7 +34,7 @@ def row_bytes(shape: Shape, dtype: torch.dtype) -> int:
 class Runner:
     def __init__(self, shape: Shape, weights: Weights, rope: Tensor, capacity: Capacity) -> None:
         self.capacity, self.weights_identity = capacity, weights.identity
-        self.device = device = rope.device
+        device = rope.device
         pages = capacity.pages + 1, shape.kv_heads, ops.PAGE_SIZE, shape.head_size
         cache = [(rope.new_empty(pages), rope.new_empty(pages)) for _ in range(shape.layers)]
         self.decoder = Decoder(shape, weights, rope, cache)
@@ -44,12 +47,15 @@ class Runner:
         self._tokens, self._logprobs = zeros(capacity.rows, BURST), zeros(capacity.rows, BURST, dtype=torch.float32)
         self._sampling, self._is_eos = zeros(3, dtype=torch.float32), zeros(shape.vocabulary, dtype=torch.bool)
         self._sizes = [*(size for size in BATCH_SIZES if size < capacity.rows), capacity.rows]
-        self._graphs = graphs.capture(self.step, self._sizes) if device.type == "cuda" else {}
+        self.prefiller, self._replays = Prefiller(self.decoder, capacity), {}
+        if device.type == "cuda":
+            self._replays = graphs.capture({size: functools.partial(self.step, size) for size in self._sizes})
+            self.prefiller.replays = graphs.capture(self.prefiller.steps())
 
     @property
     def burst(self) -> int:
         """Without graphs a look at the rows costs nothing."""
-        return BURST if self._graphs else 1
+        return BURST if self._replays else 1
 
     def step(self, size: int) -> None:
         """One token for each of the first `size` rows, from the embedding to the decision to stop."""
@@ -66,29 +72,15 @@ class Runner:
         _upload(self._is_eos, is_eos)
         _upload(self._sampling, np.array(request.sampling, np.float32))
 
-    def prefill(self, prompts: list[Prefill]) -> None:
-        """Prompts of like length go together, so that little is spent on padding."""
-        prompts = sorted(prompts, key=lambda prompt: -len(prompt.tokens))
-        while prompts:
-            longest = len(prompts[0].tokens)
-            count = max(PREFILL_TOKENS // longest, 1)
-            batch, prompts = prompts[:count], prompts[count:]
-            tokens, pages, offsets = packed = np.full((3, len(batch), longest), SPARE_PAGE)
-            for row, prompt in enumerate(batch):
-                length = len(prompt.tokens)
-                from_end, offsets[row, :length] = np.divmod(np.arange(-length, 0), ops.PAGE_SIZE)
-                tokens[row, :length], pages[row, :length] = prompt.tokens, np.array(prompt.pages)[from_end]
-            self.decoder.prefill(*torch.from_numpy(packed).to(self.device, non_blocking=True))
-
     def run(self, state: np.ndarray, table: np.ndarray, steps: int) -> list[np.ndarray]:
-        """Decode these rows, and update `state`. Returns each row's count of new tokens, them, and their log-probabilities."""
+        """Decode these rows, and update `state`. Returns their counts of new tokens, those, and their logprobs."""
         rows = len(table)
         _upload(self._state, self._padded(state))
         _upload(self._table[:rows, : table.shape[1]], table)
         self._counts.zero_()
         size = next(size for size in self._sizes if size >= rows)
         for _ in range(steps):
-            self._graphs[size].replay() if self._graphs else self.step(rows)
+            self._replays[size]() if self._replays else self.step(rows)
         new_state, *results = _download(self._state, self._counts[:rows], self._tokens[:rows], self._logprobs[:rows])
         state[:] = new_state[:, :rows]
         return results

@@ -14,8 +14,8 @@ from custom_ops import PAGE_SIZE
 from .capacity import Capacity, pages_for, shared_pages
 from .request import Request
 
-# Prompts are prefilled ahead up to this many tokens, since a small prefill takes as long as a large one.
-PREFILL_TOKENS = 8192
+# Prompts are prefilled ahead up to this many tokens, since a token costs more in a small batch.
+PREFILL_TOKENS = 4096
 # No row is given this page. Padding is written there.
 SPARE_PAGE = 0
 

@@ -15,14 +15,18 @@ class Transcript:
         self._lengths = np.zeros(shape[0], np.int64)
         self._stopped = np.zeros(shape[0], bool)
 
-    def extend(self, completions: np.ndarray, counts: np.ndarray, tokens: np.ndarray, logprobs: np.ndarray) -> np.ndarray:
+    def extend(
+        self, completions: np.ndarray, counts: np.ndarray, tokens: np.ndarray, logprobs: np.ndarray
+    ) -> np.ndarray:
         """Add the first `counts` columns of each row to its completion, and return which of them have now ended.
 
         A count is at least 1, and only the last of its tokens may be an EOS.
         """
         rows, columns = np.nonzero(np.arange(tokens.shape[1]) < counts[:, None])
         if not np.isfinite(logprobs[rows, columns]).all():
-            raise FloatingPointError("the model's logits are not finite: its weights hold NaN or inf, or its dtype overflows")
+            raise FloatingPointError(
+                "the model's logits are not finite: its weights hold NaN or inf, or its dtype overflows"
+            )
         before = self._lengths[completions]
         places = completions[rows], before[rows] + columns
         self._tokens[places], self._logprobs[places] = tokens[rows, columns], logprobs[rows, columns]

@@ -1,7 +1,7 @@
 """The model's weights as the engine reads them, at addresses that stay the same from call to call.
 
-A tensor that can be used as it is, is the model's own. One that is merged, cast or has LoRA added is written again at
-every call. So none is ever stale, and the model's are never altered.
+A tensor that can be used as it is, is the model's own. One that is merged or cast, or takes in LoRA or the gains of the
+RMSNorm before it, is written again at every call. So none is ever stale, and the model's are never altered.
 """
 
 from typing import Any, NamedTuple
@@ -13,10 +13,8 @@ from ..hf import anatomy
 
 
 class Layer(NamedTuple):
-    attention_norm: Tensor
     qkv: Tensor
     output: Tensor
-    mlp_norm: Tensor
     gate_up: Tensor
     down: Tensor
     qk_norm: Tensor | None = None
@@ -54,7 +52,7 @@ class WeightReader:
         for index, group in enumerate(groups):
             for name, parts in group.items():
                 base = parts[0].base
-                if len(parts) == 1 and not parts[0].adapters and base.dtype == dtype and base.is_contiguous():
+                if len(parts) == 1 and parts[0].is_plain and base.dtype == dtype and base.is_contiguous():
                     tensors[index][name] = base.detach()
                     continue
                 sizes = [len(part.base) for part in parts]
@@ -69,12 +67,12 @@ class WeightReader:
 
 
 def _write(targets: list[tuple[Tensor, anatomy.Part]]) -> None:
-    plain = [(target, part.base) for target, part in targets if not part.adapters]
+    plain = [(target, part.base) for target, part in targets if part.is_plain]
     if plain:
-        torch._foreach_copy_(*map(list, zip(*plain, strict=True)))
+        torch._foreach_copy_([target for target, _ in plain], [base for _, base in plain])
     for target, part in targets:
-        if part.adapters:
-            merged = part.base.float()
+        if not part.is_plain:
+            merged = part.base
             for scale, up, down in part.adapters:
-                merged = torch.addmm(merged, up.float(), down.float(), alpha=scale)
-            target.copy_(merged)
+                merged = torch.addmm(merged.float(), up.float(), down.float(), alpha=scale)
+            torch.mul(merged, 1 if part.gains is None else part.gains, out=target)

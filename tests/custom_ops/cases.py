@@ -24,7 +24,9 @@ def assert_within_twice(result, plain, exact):
 def widened(arguments, dtype=torch.float64):
     """A copy, with its floats in `dtype`, or as they are if that is None."""
     copies = [x.clone() if isinstance(x, Tensor) else x for x in arguments]
-    return type(arguments)(*(x.to(dtype or x.dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in copies))
+    return type(arguments)(
+        *(x.to(dtype or x.dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in copies)
+    )
 
 
 class Dense(NamedTuple):
@@ -66,7 +68,9 @@ def dense_case(rows=3, group=7, size=64, length=80, slot=70, dtype=torch.float32
     """Left padding and holes. Every slot that is not attended to holds NaN."""
     torch.manual_seed(0)
     index = torch.arange(length, device=device)
-    mask = (index >= torch.randint(slot + 1, (rows, 1), device=device)) & (torch.rand(rows, length, device=device) > 0.2)
+    mask = (index >= torch.randint(slot + 1, (rows, 1), device=device)) & (
+        torch.rand(rows, length, device=device) > 0.2
+    )
     mask[:, slot] = True
     dead = (index >= slot) | (~mask & masked)
     caches = [torch.randn(rows, 2, length, size, device=device).to(dtype) for _ in range(2)]

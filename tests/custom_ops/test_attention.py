@@ -62,14 +62,21 @@ def test_paged_reference_equals_the_dense_one_row_by_row():
         caches = (x[case.page_table[row]].transpose(0, 1).flatten(1, 2)[None] for x in before[5:7])
         mask = torch.arange(128)[None] >= case.first[row]
         token = (x[row : row + 1] for x in case[:5])
-        torch.testing.assert_close(result[row], reference.decode_attention(*token, *caches, case.slot[row], mask, 0.125)[0])
+        torch.testing.assert_close(
+            result[row], reference.decode_attention(*token, *caches, case.slot[row], mask, 0.125)[0]
+        )
     assert not result[3].any()
 
 
 @pytest.mark.parametrize("make", [dense_case, paged_case])
 @pytest.mark.parametrize(
     ("group", "size", "dtype"),
-    [(7, 64, torch.float32), (1, 80, torch.float16), (20, 8, torch.float32), pytest.param(3, 96, torch.bfloat16, marks=pytest.mark.gpu)],
+    [
+        (7, 64, torch.float32),
+        (1, 80, torch.float16),
+        (20, 8, torch.float32),
+        pytest.param(3, 96, torch.bfloat16, marks=pytest.mark.gpu),
+    ],
 )
 def test_triton_kernel(serve, make, group, size, dtype):
     serve("triton")
@@ -96,7 +103,14 @@ def test_cute_kernel(serve, group, size, dtype):
     serve("cute")
     shape = {"group": group, "size": size, "dtype": dtype, "device": "cuda"}
     # From one block with idle warps to keys split over many blocks, and many blocks on a multiprocessor.
-    for rows, length, slot in [(1, 1, 0), (3, 33, 32), (2, 4096, 31), (2, 5001, 5000), (9, 3000, 1800), (300, 200, 150)]:
+    for rows, length, slot in [
+        (1, 1, 0),
+        (3, 33, 32),
+        (2, 4096, 31),
+        (2, 5001, 5000),
+        (9, 3000, 1800),
+        (300, 200, 150),
+    ]:
         check_against_reference(dense_case(rows, length=length, slot=slot, **shape))
     for rows, width in [(3, 2), (4, 150), (300, 7)]:
         check_against_reference(paged_case(rows, width=width, **shape))
@@ -183,7 +197,10 @@ def record_activations():
     """The op's arguments in four layers of SmolLM2, as it continues two padded prompts."""
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM2, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(SMOLLM2, attn_implementation="drgrpo", dtype=torch.float32)
-    prompts = ["A train covers 180 km in two and a half hours, with a stop of ten minutes. " * 3, "The capital of Peru is"]
+    prompts = [
+        "A train covers 180 km in two and a half hours, with a stop of ten minutes. " * 3,
+        "The capital of Peru is",
+    ]
     calls, op = [], custom_ops.decode_attention
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(custom_ops, "decode_attention", lambda *x: calls.append(widened(Dense(*x), None)) or op(*x))

@@ -22,7 +22,10 @@ def fresh(monkeypatch):
 def test_a_reason_is_given_once(recwarn):
     for reason in ("one", "one", "two"):
         custom_ops.leave_fast_path(reason)
-    assert [str(w.message)[:11] for w in recwarn if w.category is custom_ops.SlowPathWarning] == ["drgrpo: one", "drgrpo: two"]
+    assert [str(w.message)[:11] for w in recwarn if w.category is custom_ops.SlowPathWarning] == [
+        "drgrpo: one",
+        "drgrpo: two",
+    ]
 
 
 def test_strict_mode_raises_every_time(monkeypatch):

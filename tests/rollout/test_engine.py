@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import drgrpo
 from custom_ops import backends
-from drgrpo.rollout import StockEngine, graphs, runner
+from drgrpo.rollout import StockEngine, graphs, prefill, runner
 from tests.custom_ops.test_sampling import assert_drawn_from, exact_distribution
 from tests.models import EOS, FAMILIES, PAD, tiny_model
 
@@ -35,7 +35,9 @@ def stock_logprobs(model, prompts, rollout, temperature=1.0):
 
 
 def assert_scored_alike(model, prompts, rollout, temperature=1.0):
-    torch.testing.assert_close(rollout.logprobs, stock_logprobs(model, prompts, rollout, temperature), rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        rollout.logprobs, stock_logprobs(model, prompts, rollout, temperature), rtol=0, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -54,10 +56,17 @@ def test_logprobs_equal_a_stock_forward_pass(device, family, options):
     assert_scored_alike(model, PROMPTS, rollout, 0.7)
 
 
-@pytest.mark.parametrize(("family", "head_dim"), [("qwen2", 64), ("qwen3", 128)])
-def test_bfloat16_is_within_twice_the_error_of_transformers_decode(device, family, head_dim, monkeypatch):
+# A shape at which a GPU has the CuteDSL products.
+REAL_LAYER = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14, "initializer_range": 0.03}
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [("qwen2", {}), ("qwen3", {"head_dim": 128}), pytest.param("qwen2", REAL_LAYER, marks=pytest.mark.gpu)],
+)
+def test_bfloat16_is_within_twice_the_error_of_transformers_decode(device, family, shape, monkeypatch):
     monkeypatch.setenv("DRGRPO_STRICT", "1")
-    model, exact = (tiny_model(family, dtype=torch.bfloat16, device=device, head_dim=head_dim) for _ in range(2))
+    model, exact = (tiny_model(family, dtype=torch.bfloat16, device=device, **shape) for _ in range(2))
     errors = []
     for engine in (drgrpo.Engine, StockEngine):
         rollout = engine(model).generate(PROMPTS, n=2, max_new_tokens=40, seed=0, eos_token_id=())
@@ -245,7 +254,10 @@ def test_a_model_that_cannot_be_fused_still_rolls_out(make, reason):
         ({"prompt_ids": [[-1]]}, "prompt 0 has id -1"),
         ({"prompt_ids": [3, 4]}, "prompt 0 must be a list of whole numbers"),
         ({"prompt_ids": ["text"]}, "prompt 0 must be a list of whole numbers"),
-        ({"prompt_ids": [[3], [3] * 510]}, "prompt 1 is too long: its 510 tokens and 4 new ones exceed the model's 512"),
+        (
+            {"prompt_ids": [[3], [3] * 510]},
+            "prompt 1 is too long: its 510 tokens and 4 new ones exceed the model's 512",
+        ),
         ({"n": 0}, "n must be"),
         ({"max_new_tokens": 0}, "max_new_tokens must be"),
         ({"max_new_tokens": [4, 4]}, "one for each of 1 completions, not 2"),
@@ -286,10 +298,25 @@ def test_release_frees_the_cache_and_the_engine_still_works(device):
 
 
 def test_a_prompt_is_prefilled_once_for_its_group(monkeypatch):
-    seen, prefill = [], runner.Runner.prefill
-    monkeypatch.setattr(runner.Runner, "prefill", lambda self, new: seen.extend(new) or prefill(self, new))
+    seen, run = [], prefill.Prefiller.run
+    monkeypatch.setattr(prefill.Prefiller, "run", lambda self, new: seen.extend(new) or run(self, new))
     drgrpo.Engine(tiny_model(), memory_budget=600_000).generate(PROMPTS, n=8, max_new_tokens=2)
     assert [prompt.tokens for prompt in seen] == [prompt[:-1] for prompt in PROMPTS if prompt[:-1]]
+
+
+def test_prompts_of_every_length_reach_the_cache_in_recorded_batches_or_their_own(device, monkeypatch):
+    make = prefill.Prefiller.__init__
+
+    def with_batches(self, *arguments):
+        # A GPU replaces these with its graphs.
+        make(self, *arguments)
+        self.replays = self.steps()
+
+    monkeypatch.setattr(prefill.Prefiller, "__init__", with_batches)
+    model = tiny_model(device=device, max_position_embeddings=1024)
+    lengths = [600, 514, *range(513, 100, -32), 129, 130, 2]
+    prompts = [[(length + 5 * i) % 90 + 2 for i in range(length)] for length in lengths]
+    assert_scored_alike(model, prompts, drgrpo.Engine(model).generate(prompts, max_new_tokens=2))
 
 
 @pytest.mark.gpu
@@ -301,7 +328,7 @@ def test_one_replay_a_token_and_one_wait_a_burst(monkeypatch):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         engine.generate(PROMPTS, **options)
     names = [event.name for event in profile.events()]
-    assert names.count("cudaGraphLaunch") == 160
+    assert names.count("cudaGraphLaunch") == 1 + 160
     assert sum("decode_attention" in name for name in names) == 2 * 160
     # Four more to hand over the result.
     assert names.count("cudaStreamSynchronize") == 160 // runner.BURST + 4

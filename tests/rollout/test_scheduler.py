@@ -48,7 +48,10 @@ def test_every_row_reads_its_own_history_within_the_budget(workload):
                 page, offset = divmod(slot[row], PAGE_SIZE)
                 assert scheduler.table[row, page] != SPARE_PAGE
                 cache[scheduler.table[row, page], offset] = token[row]
-                assert cache[scheduler.table[row]].ravel()[first_slot[row] : slot[row] + 1].tolist() == histories[completion]
+                assert (
+                    cache[scheduler.table[row]].ravel()[first_slot[row] : slot[row] + 1].tolist()
+                    == histories[completion]
+                )
                 produced[completion] += 1
                 token[row], slot[row] = -1000 * completion - produced[completion], slot[row] + 1
                 histories[completion].append(token[row])

@@ -1,0 +1,99 @@
+"""A model's decode layers alone, in a CUDA graph: the setting in which products are tuned and held against cuBLAS.
+
+Rows are halfway through the standard workload. There are enough layers that L2 does not hold their weights.
+"""
+
+import functools
+import math
+
+import torch
+
+import custom_ops as ops
+from bench.workload import GROUP, SHAPES
+from custom_ops import tiling
+
+# Hidden, MLP, query heads, KV heads, head size, and whether QKV has a bias.
+MODELS = {name: (*shape[1:3], *shape[4:7], shape[0] == "qwen2") for name, shape in SHAPES.items()} | {
+    "Qwen2.5-1.5B": (1536, 8960, 12, 2, 128, True),
+    "Qwen3-0.6B": (1024, 3072, 16, 8, 128, False),
+    "SmolLM2-135M": (576, 1536, 9, 3, 64, False),
+    "SmolLM2-360M": (960, 2560, 15, 5, 64, False),
+}
+PROMPT_PAGES, OWN_PAGES, REPLAYS = 4, 4, 6
+
+
+def products(model):
+    """Each one's kind, columns and inner size, the largest first."""
+    hidden, mlp, heads, kv_heads, size, _ = MODELS[model]
+    return {
+        "gate_up": ("gated", mlp, hidden),
+        "down": ("added", hidden, mlp),
+        "qkv": ("normed", (heads + 2 * kv_heads) * size, hidden),
+        "output": ("added", hidden, heads * size),
+    }
+
+
+@functools.cache
+def _capture_setting():
+    return torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+
+
+class Layers:
+    _last_graph = None
+
+    def __init__(self, model, rows):
+        hidden, _, heads, kv_heads, size, has_bias = MODELS[model]
+        self.heads, self.shapes = (heads, kv_heads, kv_heads), products(model)
+        sizes = {name: (columns << (kind == "gated"), inner) for name, (kind, columns, inner) in self.shapes.items()}
+        count = max(4, math.ceil(200e6 / sum(2 * math.prod(size) for size in sizes.values())))
+
+        def random(*shape):
+            return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+        self.weights = [{name: random(*x) / (2 * x[1] ** 0.5) for name, x in sizes.items()} for _ in range(count)]
+        self.bias = random(sizes["qkv"][0]) if has_bias else None
+        self.residual, self.rope = random(rows, hidden), random(rows, size) / 2
+        with torch.device("cuda"):
+            shared = torch.arange(rows // GROUP * PROMPT_PAGES).view(-1, PROMPT_PAGES).repeat_interleave(GROUP, 0)
+            own = shared.max() + 1 + torch.arange(rows * OWN_PAGES).view(rows, -1)
+            table = torch.nn.functional.pad(torch.cat((shared, own), 1), (0, 8))
+            last = (PROMPT_PAGES + OWN_PAGES) * ops.PAGE_SIZE - 1
+            self.places = table, torch.full((rows,), ops.PAGE_SIZE), torch.full((rows,), last)
+        pages = int(own.max()) + 1, kv_heads, ops.PAGE_SIZE, size
+        self.caches = [(random(*pages), random(*pages)) for _ in range(count)]
+
+    def run(self, count):
+        for weights, cache in zip(self.weights[:count], self.caches, strict=False):
+            heads = ops.norm_linear(self.residual, weights["qkv"], self.bias, 1e-6, gated=False)
+            qkv = heads.unflatten(1, (sum(self.heads), -1)).split(self.heads, 1)
+            x = ops.paged_attention(*qkv, self.rope, self.rope, *cache, *self.places, 0.125)
+            ops.add_linear(x.flatten(1), weights["output"], None, self.residual)
+            x = ops.norm_linear(self.residual, weights["gate_up"], None, 1e-6, gated=True)
+            ops.add_linear(x, weights["down"], None, self.residual)
+
+    def seconds(self, tilings=None, replays=REPLAYS):
+        """For one layer. `tilings` has a Tiling, or None for cuBLAS, for each product; by default the table's."""
+        choose, (stream, pool), graph = tiling.choose, _capture_setting(), torch.cuda.CUDAGraph()
+        if tilings:
+            by_shape = {self.shapes[name]: x for name, x in tilings.items()}
+            tiling.choose = lambda kind, _rows, columns, inner: by_shape[kind, columns, inner]
+        torch.cuda.synchronize()
+        try:
+            with torch.cuda.stream(stream):
+                self.run(1)
+                graph.capture_begin(pool)
+                self.run(len(self.weights))
+                graph.capture_end()
+        finally:
+            tiling.choose = choose
+        # The pool lives as long as one of its graphs.
+        Layers._last_graph = graph
+        torch.cuda.synchronize()
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()
+        start.record()
+        for _ in range(replays):
+            graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000 / replays / len(self.weights)

@@ -1,0 +1,114 @@
+"""Every decode kernel builds for each supported card, with no GPU, from the arguments that its op gives it."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import custom_ops
+from custom_ops import backends, linear, tiling
+from tests.custom_ops import cases
+
+BF16 = torch.bfloat16
+
+
+def call_attention():
+    custom_ops.decode_attention(*cases.dense_case(dtype=BF16))
+    custom_ops.paged_attention(*cases.paged_case(group=9, size=128, dtype=torch.float16))
+
+
+def call_products():
+    for rows in (8, 256):
+        x, weight = torch.zeros(rows, 896, dtype=BF16), torch.zeros(9728, 896, dtype=BF16)
+        custom_ops.norm_linear(x, weight[:1152], weight[0].repeat(2)[:1152], 0.1, False)
+        custom_ops.add_linear(custom_ops.norm_linear(x, weight, None, 0.1, True), weight.view(-1, 4864)[:896], None, x)
+
+
+def build_cute(arch):
+    from custom_ops.cute_kernels import attention, compiler
+    from custom_ops.cute_kernels import linear as cute_linear
+
+    def build(kernel, spec, *arguments):
+        try:
+            compiler.build(kernel, spec, compiler.kinds(arguments), arch, "--keep-cubin --keep-ptx")
+        except Exception:
+            # CuteDSL 4.3 writes the build, and then misses the driver.
+            if not any(Path().glob("*.cubin")):
+                raise
+        (ptx,), (cubin,) = Path().glob("*.ptx"), Path().glob("*.cubin")
+        assert re.search(rf"\.target sm_{arch}", ptx.read_text()) and "mma" in ptx.read_text()
+        assert ("griddepcontrol" in ptx.read_text()) == (arch == 90)
+        ptx.unlink(), cubin.unlink()
+        print(kernel.__name__)
+
+    backends.cute_or_next = lambda *_: "cute"
+    attention.launch = cute_linear.launch = build
+    attention.architecture, attention.multiprocessors = lambda _: arch, lambda _: 132
+    call_attention()
+    if arch == 90:
+        linear._tiling = lambda kind, x, weight: tiling.choose(
+            kind, len(x), len(weight) >> (kind == "gated"), x.shape[1]
+        )
+        call_products()
+
+
+def build_triton(arch):
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+    from triton.runtime.jit import mangle_type
+
+    def type_of(x):
+        return tuple(map(type_of, x)) if isinstance(x, tuple) else mangle_type(x)
+
+    def build(kernel, _grid, *arguments, num_warps=4, **constants):
+        given = dict(zip(kernel.arg_names, arguments, strict=False))
+        constants |= {name: None for name, x in given.items() if x is None} | {"DEPENDENT": arch == 90}
+        signature = {name: "constexpr" if name in constants else type_of(given[name]) for name in kernel.arg_names}
+        source = ASTSource(kernel, signature, constants)
+        assert triton.compile(source, GPUTarget("cuda", arch, 32), {"num_warps": num_warps}).asm["cubin"]
+        print(kernel.__name__)
+
+    backends.cute_or_next = backends.triton_or_torch = lambda *_: "triton"
+    with mock.patch("custom_ops.triton_kernels.launching.launch", build):
+        call_attention()
+        custom_ops.norm_linear(torch.zeros(8, 96, dtype=BF16), torch.zeros(64, 96, dtype=BF16), None, 0.1, True)
+        custom_ops.rms_norm(torch.zeros(8, 3, 64, dtype=BF16), torch.zeros(3, 64, dtype=BF16), 0.1)
+        custom_ops.sample(*cases.sampling_case(torch.zeros(2, 151_936, dtype=BF16)))
+        custom_ops.advance(*cases.advance_case())
+
+
+def built_in_a_new_process(language, arch, folder):
+    """This one may have Triton's interpreter on, and CuteDSL reads its target once."""
+    environment = {
+        "TRITON_INTERPRET": "0",
+        "CUTE_DSL_ARCH": f"sm_{arch}{'a' * (arch == 90)}",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    environment = os.environ | environment | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    command = [sys.executable, "-P", __file__, language, str(arch)]
+    done = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return set(done.stdout.split())
+
+
+@pytest.mark.parametrize("arch", [80, 86, 90])
+def test_cute_kernels(arch, tmp_path):
+    pytest.importorskip("cutlass")
+    assert built_in_a_new_process("cute", arch, tmp_path) == {"DecodeAttention", *["Linear"] * (arch == 90)}
+
+
+@pytest.mark.parametrize("arch", [80, 86, 90])
+def test_triton_kernels(arch, tmp_path):
+    pytest.importorskip("triton")
+    names = "attention", "rms_norm", "swiglu", "cutoff", "mass", "draw", "advance"
+    assert built_in_a_new_process("triton", arch, tmp_path) == {f"{name}_kernel" for name in names}
+
+
+if __name__ == "__main__":
+    {"cute": build_cute, "triton": build_triton}[sys.argv[1]](int(sys.argv[2]))

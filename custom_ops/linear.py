@@ -1,0 +1,74 @@
+"""A layer's matrix products, each with what stands next to it. For inference only.
+
+Where `tiling` has an entry each is one CuteDSL kernel, and elsewhere a cuBLAS product with Triton kernels around it.
+The CuteDSL kernel reads `weight` and `bias` before the kernel ahead of it has ended, so that one must not write them.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import backends, tiling
+from .arguments import check, check_contiguous, is_aligned
+
+
+@torch.library.custom_op("drgrpo::norm_linear", mutates_args=())
+def norm_linear(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, gated: bool) -> Tensor:
+    """The product of the RMSNorm of `x` [rows, inner] with `weight` [columns, inner], which holds the norm's gains too.
+
+    If `gated`, the columns are a gate's and then an up projection's, and the result is silu(gate) * up.
+    """
+    _check_product(x, weight, bias)
+    if gated and len(weight) % 2:
+        raise ValueError(f"a gated weight must have an even number of rows, not {len(weight)}")
+    if chosen := _tiling("gated" if gated else "normed", x, weight):
+        from .cute_kernels.linear import linear
+
+        out = _new_result(x, weight, bias, eps, gated)
+        linear(x, weight, bias, out, eps, chosen)
+        return out
+    layers = backends.triton_or_reference("layers", x.device)
+    product = F.linear(layers.rms_norm(x, None, eps), weight, bias)
+    return layers.swiglu(product) if gated else product
+
+
+@torch.library.custom_op("drgrpo::add_linear", mutates_args=("residual",))
+def add_linear(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> None:
+    """Add the product of `x` [rows, inner] with `weight` [columns, inner] to a contiguous `residual`, in place."""
+    _check_product(x, weight, bias)
+    check("residual", residual, x.dtype, (len(x), len(weight)))
+    check_contiguous(residual=residual)
+    if is_aligned(residual) and (chosen := _tiling("added", x, weight)):
+        from .cute_kernels.linear import linear
+
+        return linear(x, weight, bias, residual, None, chosen)
+    residual.addmm_(x, weight.T)
+    if bias is not None:
+        residual.add_(bias)
+
+
+@norm_linear.register_fake
+def _new_result(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, gated: bool) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0] // (2 if gated else 1))
+
+
+@add_linear.register_fake
+def _(*_: Tensor | None) -> None:
+    return None
+
+
+def _check_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    check("x", x, None, (len(x), x.shape[-1]))
+    check("weight", weight, x.dtype, (len(weight), x.shape[1]))
+    if bias is not None:
+        check("bias", bias, x.dtype, (len(weight),))
+
+
+def _tiling(kind: tiling.Kind, x: Tensor, weight: Tensor) -> tiling.Tiling | None:
+    if not (x.is_cuda and x.dtype == torch.bfloat16 and len(x) and is_aligned(weight)):
+        return None
+    card = torch.cuda.get_device_properties(x.device)
+    if (card.major, card.multi_processor_count) != (9, tiling.MEASURED_PROCESSORS):
+        return None
+    chosen = tiling.choose(kind, len(x), len(weight) // (2 if kind == "gated" else 1), x.shape[1])
+    return chosen if chosen and backends.cute_or_next(x.device, None) == "cute" else None

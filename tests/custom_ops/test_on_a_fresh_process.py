@@ -1,0 +1,68 @@
+"""What needs a process of its own on a GPU: compute-sanitizer, and the cache of compiled kernels."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import custom_ops
+from custom_ops import linear
+from custom_ops.tiling import Tiling
+from tests.custom_ops import cases
+
+pytestmark = pytest.mark.gpu
+ON_GPU = {"dtype": torch.bfloat16, "device": "cuda"}
+
+
+def attend():
+    print(custom_ops.decode_attention(*cases.dense_case(2, length=2001, slot=2000, **ON_GPU)).float().sum().item())
+
+
+def call_every_kernel():
+    attend()
+    custom_ops.decode_attention(*cases.dense_case(3, length=33, slot=32, **ON_GPU))
+    custom_ops.paged_attention(*cases.paged_case(group=13, size=128, width=40, **ON_GPU))
+    x, weight, bias = (torch.randn(shape, **ON_GPU) for shape in ((21, 712), (400, 712), (400,)))
+    custom_ops.rms_norm(x, weight[0], 0.1)
+    custom_ops.sample(*cases.sampling_case(torch.randn(3, 5001, **ON_GPU), top_p=0.9, top_k=50))
+    custom_ops.advance(*cases.advance_case("cuda"))
+    for tile in [(16, 24, 1), (64, 32, 4)] if torch.cuda.get_device_capability()[0] == 9 else []:
+        linear._tiling = lambda *_, tile=tile: Tiling(*tile, stages=2)
+        custom_ops.norm_linear(x, weight, bias, 0.1, True)
+        custom_ops.add_linear(x, weight, None, torch.zeros(21, 400, **ON_GPU))
+    torch.cuda.synchronize()
+
+
+def run(function, *tool, **environment):
+    environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "DRGRPO_STRICT": "1"}
+    command = [*tool, sys.executable, "-P", __file__, function.__name__]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[:4000] + done.stderr[-4000:]
+    return done
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_clean_under_compute_sanitizer(tool):
+    options = f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no", "--kernel-name-exclude=kns=at6native"
+    # Inside the allocator's large blocks, an access out of bounds would go unseen.
+    done = run(call_every_kernel, "compute-sanitizer", *options, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    assert " 0 errors" in done.stdout or "(0 errors, 0 warnings)" in done.stdout
+
+
+def test_a_build_is_kept_on_disk_and_made_again_if_damaged(tmp_path):
+    first = run(attend, DRGRPO_CACHE_DIR=str(tmp_path))
+    (library,) = tmp_path.iterdir()
+    written = library.stat().st_mtime_ns
+    assert run(attend, DRGRPO_CACHE_DIR=str(tmp_path)).stdout == first.stdout
+    assert library.stat().st_mtime_ns == written
+    library.write_bytes(b"damaged")
+    third = run(attend, DRGRPO_CACHE_DIR=str(tmp_path))
+    assert third.stdout == first.stdout and "again, because it did not load" in third.stderr
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
