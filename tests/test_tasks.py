@@ -67,3 +67,22 @@ def test_the_apprentice_stops_on_its_measured_fluency(tmp_path, monkeypatch):
     text = Chain(7, (5, -3)).working()
     assert len(tokenizer.encode(text)) == len(text)
     assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_an_apprentice_is_trained_once_and_never_left_half_saved(tmp_path, monkeypatch):
+    attempts = []
+
+    def train(folder, device):
+        attempts.append(folder)
+        folder.mkdir(exist_ok=True)
+        if len(attempts) == 1:
+            raise KeyboardInterrupt
+        return 1
+
+    monkeypatch.setattr(apprentice, "train_apprentice", train)
+    with pytest.raises(KeyboardInterrupt):
+        apprentice.ensure_apprentice(tmp_path / "runs" / "model")
+    assert not (tmp_path / "runs" / "model").exists()
+    for _ in range(2):
+        apprentice.ensure_apprentice(tmp_path / "runs" / "model")
+    assert (len(attempts), (tmp_path / "runs" / "model").is_dir()) == (2, True)

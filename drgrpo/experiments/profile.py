@@ -17,6 +17,7 @@ from ..hf.anatomy import causal_lm, why_not_plain
 from ..run.usage import device_name, reset_peak_memory
 from ..trainer import Trainer
 from .grid import aligned
+from .warmup import warm_up
 
 PHASES = ("prefill", "decode", "rewards", "scoring", "backward", "optimizer")
 _OTHER = "other"
@@ -62,8 +63,8 @@ class Profile:
 
 
 def profile_step(trainer: Trainer, trace: Path) -> Profile | None:
-    """Takes three steps: one builds the kernels, one is timed, and one is traced. Only the main process reports."""
-    trainer.step()
+    """After a warm-up, one step is timed and the next is traced. Only the main process reports."""
+    warm_up(trainer)
     reset_peak_memory()
     timed = trainer.step().metrics
     if not trainer.world.is_main:

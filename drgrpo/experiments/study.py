@@ -89,7 +89,10 @@ class Study:
             settings = _without(settings, *BUDGETS)
         if "model" in flags:
             keys.pop("apprentice", None)
-        return cls(**keys | {"settings": base | settings | flags} | ({"seeds": seeds} if seeds else {}))
+        if seeds:
+            keys["seeds"] = seeds
+        keys["settings"] = base | settings | flags
+        return cls(**keys)
 
     @property
     def trials(self) -> list[Trial]:

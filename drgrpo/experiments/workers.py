@@ -157,13 +157,14 @@ class _Runner:
         from ..run.checkpoint import list_checkpoints
         from ..run.usage import reset_peak_memory
         from ..trainer import Trainer
+        from .warmup import warm_up
 
         assert job.config.model and job.config.output_dir
         if job.needs_apprentice:
             ensure_apprentice(Path(job.config.model))
         if job.trial.variant not in self._warm:
-            # A step that is thrown away. Without it, the first seed would pay for the kernels that all seeds use.
-            Trainer(args=replace(job.config, output_dir=None, resume=False)).step()
+            # On a model that is thrown away. Otherwise the first seed would pay for the kernels that all seeds use.
+            warm_up(Trainer(args=replace(job.config, output_dir=None, resume=False)))
             self._warm.add(job.trial.variant)
         gc.collect()
         reset_peak_memory()
