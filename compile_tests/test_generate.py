@@ -158,10 +158,10 @@ def test_inductor_does_not_copy_the_cache(in_place, monkeypatch):
 
     if not in_place:
         monkeypatch.setattr(custom_ops, "decode_attention", on_converted_keys)
-    # Probing for vector instructions would take most of this test's time.
-    monkeypatch.setattr(torch._inductor.config.cpp, "vec_isa_ok", False)
     stock, fused = pair(num_hidden_layers=1)
-    tokens, (code,) = run_and_get_code(generate, fused, **STATIC, compile_config=on_any_device(mode="default"))
+    # Probing for vector instructions would take most of this test's time.
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):
+        tokens, (code,) = run_and_get_code(generate, fused, **STATIC, compile_config=on_any_device(mode="default"))
     assert torch.equal(tokens, generate(stock))
     shapes = re.findall(r"empty_strided_\w+\(\(([^)]*)\)", code)
     largest = max(math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes)

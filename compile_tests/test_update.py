@@ -46,12 +46,12 @@ def test_a_layer_and_the_read_out_compile_once(counter, family, layout, settings
         batch = saved_batch(model(), **shape)
         batch.advantages += 0.25  # Or two equal answers would cancel.
         with layout():
-            batch.step(compiled)
-        batch.step(eager)
+            batch.step(compiled), batch.step(eager)
         assert distance(gradients(compiled), gradients(eager)) < 1e-4
         assert counter.frame_count == graphs
     batch.advantages.zero_()
-    batch.step(compiled)
+    with layout():
+        batch.step(compiled)
     assert counter.frame_count == graphs
 
 
