@@ -9,8 +9,7 @@ import torch
 
 
 def _serve(connection, make, arguments, warm_ups, environment):
-    # The contenders already fill the cores.
-    os.environ.update({"TORCHINDUCTOR_COMPILE_THREADS": "1", **environment})
+    os.environ.update(environment)
 
     def finished(result):
         if torch.cuda.is_available():
@@ -32,6 +31,8 @@ class Contender:
     """`make(*arguments)` gives the function to time. What that returns comes back, so it should be small."""
 
     def __init__(self, make, *arguments, warm_ups=2, environment=None):
+        # The contenders already fill the cores. Inductor reads this as a process starts.
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, make, arguments, warm_ups, environment or {}))

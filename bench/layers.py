@@ -16,8 +16,6 @@ from custom_ops import tiling
 MODELS = {name: (*shape[1:3], *shape[4:7], shape[0] == "qwen2") for name, shape in SHAPES.items()} | {
     "Qwen2.5-1.5B": (1536, 8960, 12, 2, 128, True),
     "Qwen3-0.6B": (1024, 3072, 16, 8, 128, False),
-    "SmolLM2-135M": (576, 1536, 9, 3, 64, False),
-    "SmolLM2-360M": (960, 2560, 15, 5, 64, False),
 }
 PROMPT_PAGES, OWN_PAGES, REPLAYS = 4, 4, 6
 

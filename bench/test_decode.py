@@ -28,7 +28,7 @@ TARGETS = [
     *((f"plain_generate_drgrpo-{rows}", [f"hf_static-{rows}"], x) for rows, x in zip(ROWS, (3.5, 4.5, 6), strict=True)),
     *(
         (f"engine-{rows}-{shape}", [f"tuned_pytorch-{rows}-{shape}"], x)
-        for (rows, shape), x in zip(SIZES, (1.25, 1.25, 1.5, 1.1, 1.1), strict=True)
+        for (rows, shape), x in zip(SIZES, (1.8, 1.8, 1.8, 1.25, 1.25), strict=True)
     ),
     ("ragged_engine", [f"ragged_tuned_pytorch-{rows}" for rows in RAGGED_BATCHES], 2.5),
 ]

@@ -21,7 +21,7 @@ from custom_ops.cute_kernels.linear import Linear, Spec
 from custom_ops.tiling import Tiling
 
 # Each serves the batches up to it. Every further one is more builds before a first rollout.
-ROWS = (8, 32, 64, 128, 192, 256, 384, 512)
+ROWS = (8, 64, 128, 192, 256, 384, 512)
 SHARED_KIB = (40, 56, 72, 88, 104, 128, 160, 200, 220)
 # A change must save this share, so that noise does not steer the search.
 GAIN = 0.004

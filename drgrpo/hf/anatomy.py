@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from . import wrappers
+
 _FAMILIES = {f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen2", "Qwen3")}
 _PLAIN_MODULES = {
     nn.Linear,
@@ -165,9 +167,8 @@ def _why_not_stock(module: Any, is_root: bool) -> str | None:
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     if any(getattr(hook, "__name__", None) not in _HARMLESS_HOOKS for hook in hooks):
         return "has a forward hook"
-    # accelerate's mixed precision wraps the whole model's forward, and changes only the dtype.
     is_replaced = "forward" in vars(module) and getattr(module.forward, "__func__", None) is not type(module).forward
-    if is_replaced and not (is_root and "_original_forward" in vars(module)):
+    if is_replaced and not (is_root and wrappers.forward_is_stock(module)):
         return "has its forward replaced"
     if any(p is not None and (type(p) is not nn.Parameter or p.is_meta) for p in module._parameters.values()):
         return "has weights that are quantized, sharded or offloaded"

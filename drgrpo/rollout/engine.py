@@ -156,10 +156,21 @@ class StockEngine(Engine):
 def _roll_out(runner: Runner, request: Request, transcript: Transcript) -> None:
     runner.configure(request)
     scheduler = Scheduler(request, runner.capacity)
+    unwritten: tuple[np.ndarray, ...] = ()
     while not scheduler.is_done:
         with record_function("drgrpo.prefill"):
             runner.prefiller.run(scheduler.admit())
         steps_left = int((scheduler.rows.last_slot - scheduler.rows.slot).max()) + 1
         with record_function("drgrpo.decode"):
-            produced = runner.run(scheduler.state, scheduler.table, min(runner.burst, steps_left))
-        scheduler.retire(transcript.extend(scheduler.completions, *produced))
+            runner.start(scheduler.state, scheduler.table, min(runner.burst, steps_left))
+            # The burst before is written down while this one runs.
+            if unwritten:
+                transcript.extend(*unwritten)
+            unwritten = scheduler.completions, *runner.finish(scheduler.state)
+        ended = scheduler.rows.slot < 0
+        if request.stop_strings:
+            # Only the text shows whether one has come.
+            ended, unwritten = transcript.extend(*unwritten), ()
+        scheduler.retire(ended)
+    if unwritten:
+        transcript.extend(*unwritten)

@@ -72,8 +72,8 @@ class Runner:
         _upload(self._is_eos, is_eos)
         _upload(self._sampling, np.array(request.sampling, np.float32))
 
-    def run(self, state: np.ndarray, table: np.ndarray, steps: int) -> list[np.ndarray]:
-        """Decode these rows, and update `state`. Returns their counts of new tokens, those, and their logprobs."""
+    def start(self, state: np.ndarray, table: np.ndarray, steps: int) -> None:
+        """Have the device decode these rows. Those that end become idle."""
         rows = len(table)
         _upload(self._state, self._padded(state))
         _upload(self._table[:rows, : table.shape[1]], table)
@@ -81,6 +81,10 @@ class Runner:
         size = next(size for size in self._sizes if size >= rows)
         for _ in range(steps):
             self._replays[size]() if self._replays else self.step(rows)
+
+    def finish(self, state: np.ndarray) -> list[np.ndarray]:
+        """Update `state`, and return each row's count of new tokens, those tokens and their log-probabilities."""
+        rows = state.shape[1]
         new_state, *results = _download(self._state, self._counts[:rows], self._tokens[:rows], self._logprobs[:rows])
         state[:] = new_state[:, :rows]
         return results
@@ -95,7 +99,7 @@ def _upload(target: Tensor, values: np.ndarray) -> None:
 
 def _download(*tensors: Tensor) -> list[np.ndarray]:
     """The one place where the host waits for the GPU."""
-    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
     if tensors[0].is_cuda:
         torch.cuda.current_stream().synchronize()
     return [copy.numpy() for copy in copies]

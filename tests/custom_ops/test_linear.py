@@ -102,7 +102,7 @@ def test_the_table_holds_only_what_the_kernel_can_run():
 
 
 def test_what_was_not_measured_goes_to_cublas():
-    assert tiling.choose("gated", 9, 4864, 896) == tiling.choose("gated", 32, 4864, 896) is not None
+    assert tiling.choose("gated", 9, 4864, 896) == tiling.choose("gated", 64, 4864, 896) is not None
     assert tiling.choose("gated", 4096, 4864, 896) is tiling.choose("gated", 8, 4872, 896) is None
 
 

@@ -25,7 +25,7 @@ def workloads(draw):
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(workloads())
 def test_every_row_reads_its_own_history_within_the_budget(workload):
-    """The device is played by a cache of token ids, so a page that is shared or reused too early shows as a wrong id."""
+    """A cache of token ids plays the device, so a page that is shared or reused too early shows as a wrong id."""
     request, ends, budget, burst = workload
     capacity = Capacity.wanted_by(request).within(budget, ROW_BYTES, PAGE_BYTES)
     assert capacity.rows * ROW_BYTES + (capacity.pages + 1) * PAGE_BYTES <= budget
