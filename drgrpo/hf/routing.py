@@ -96,8 +96,6 @@ def _unhonoured_model(call: Call, engine: Any) -> str | None:
     total_length = call.input_ids.shape[1] + call.max_new_tokens
     if call.max_new_tokens < 1 or total_length > anatomy.max_length(call.model):
         return "the length asked for is outside the model's range"
-    if not wrappers.forward_is_stock(call.model):
-        return "the model's forward is replaced"
     return engine.why_not_fused(total_length)
 
 

@@ -265,10 +265,7 @@ def test_on_a_gpu_leaving_the_engine_is_reported(nothing_reported_yet):
         generate(model, inputs, repetition_penalty=1.1, disable_compile=True)
 
 
-REFUSED = pytest.mark.xfail(strict=True, reason="anatomy allows TRL's wrapper of forward only under accelerate's")
-
-
-@pytest.mark.parametrize("setup", ["autocast", *(pytest.param(setup, marks=REFUSED) for setup in ("fp32", "lora"))])
+@pytest.mark.parametrize("setup", ["autocast", "fp32", "lora"])
 def test_trl_trains_on_the_engines_rollouts(setup, device, tmp_path, engine_calls):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     model = model_with("drgrpo", device=device)
