@@ -36,7 +36,7 @@ test: $(READY) ## Run the tests; those that need a GPU are skipped without one
 # The main one's pytest plugins may belong to packages that it replaces, so they are not loaded.
 test-transformers: $(READY) ## Test the switch on another release of transformers
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(OTHER)
-	$(INSTALL) --quiet --python $(OTHER)/bin/python --refresh-package transformers \
+	$(INSTALL) --quiet --compile-bytecode --python $(OTHER)/bin/python --refresh-package transformers \
 		'transformers$(if $(filter newest,$(TRANSFORMERS)),,==$(TRANSFORMERS).*)'
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
 		> "$$($(OTHER)/bin/python $(SITE_PACKAGES))/main.pth"
@@ -71,5 +71,5 @@ $(READY): requirements-dev.txt pyproject.toml Makefile
 		$(BIN)/python -m pip install --quiet --no-deps --no-compile $(TORCH)+cpu 2>/dev/null \
 		|| $(INSTALL) --python $(BIN)/python --torch-backend cpu $(TORCH); \
 	fi
-	$(INSTALL) --quiet --python $(BIN)/python $(TORCH) --requirements requirements-dev.txt --editable .
+	$(INSTALL) --quiet --compile-bytecode --python $(BIN)/python $(TORCH) --requirements requirements-dev.txt --editable .
 	touch $@
