@@ -8,7 +8,6 @@ The models are those of `bench/layers.py`. One product changes at a time, from t
 import itertools
 import json
 import math
-import multiprocessing
 import os
 import sys
 
@@ -16,8 +15,8 @@ import torch
 
 from bench.layers import MODELS, Layers, products
 from custom_ops import tiling
-from custom_ops.cute_kernels import compiler
 from custom_ops.cute_kernels.linear import Linear, Spec
+from custom_ops.cute_kernels.workers import Workers
 from custom_ops.tiling import Tiling
 
 # Each serves the batches up to it. Every further one is more builds before a first rollout.
@@ -85,21 +84,14 @@ def tune(model, rows):
     return best
 
 
-def build(spec, has_bias):
-    matrix = torch.bfloat16, 2
-    arguments = matrix, matrix, (torch.bfloat16, 1) if has_bias else None, matrix, float, int, int
-    compiler.load_or_build(Linear, spec, arguments, 90)
-
-
 def build_side_by_side(models):
-    builds = {
-        (spec_of(shape[0], tile), name == "qkv" and MODELS[model][-1])
-        for model, rows in itertools.product(models, ROWS)
-        for name, shape in products(model).items()
-        for tile in promising_tiles(rows, *shape)
-    }
-    with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as pool:
-        pool.starmap(build, builds, chunksize=1)
+    builders, matrix = Workers(len(os.sched_getaffinity(0))), (torch.bfloat16, 2)
+    for model, rows in itertools.product(models, ROWS):
+        for name, shape in products(model).items():
+            bias = (torch.bfloat16, 1) if name == "qkv" and MODELS[model][-1] else None
+            for tile in promising_tiles(rows, *shape):
+                builders.add((Linear, spec_of(shape[0], tile), (matrix, matrix, bias, matrix, float, int, int), 90))
+    builders.wait()
 
 
 def save(table):

@@ -1,5 +1,6 @@
 """Every decode kernel builds for each supported card, with no GPU, from the arguments that its op gives it."""
 
+import importlib.metadata
 import os
 import re
 import subprocess
@@ -12,6 +13,7 @@ import torch
 
 import custom_ops
 from custom_ops import backends, linear, tiling
+from custom_ops.cute_kernels.workers import Workers
 from tests.custom_ops import cases
 
 BF16 = torch.bfloat16
@@ -81,6 +83,21 @@ def build_triton(arch):
         custom_ops.rms_norm(torch.zeros(8, 3, 64, dtype=BF16), torch.zeros(3, 64, dtype=BF16), 0.1)
         custom_ops.sample(*cases.sampling_case(torch.zeros(2, 151_936, dtype=BF16)))
         custom_ops.advance(*cases.advance_case())
+
+
+def test_workers_fill_the_cache_on_disk(tmp_path, monkeypatch):
+    pytest.importorskip("cutlass")
+    if importlib.metadata.version("nvidia-cutlass-dsl").startswith("4.3.") and not torch.cuda.is_available():
+        pytest.skip("CuteDSL 4.3 can't finish a build without a driver")
+    from custom_ops.cute_kernels.linear import Linear, Spec
+
+    monkeypatch.setenv("DRGRPO_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CUTE_DSL_ARCH", "sm_90a")
+    builders, matrix = Workers(2), (BF16, 2)
+    for columns in (8, 16, 8, 24, 32, 40):
+        builders.add((Linear, Spec(8, columns, 1, False, False), (matrix, matrix, None, matrix, float, int, int), 90))
+    builders.wait()
+    assert [path.suffix for path in tmp_path.iterdir()] == [".so"] * 5
 
 
 def built_in_a_new_process(language, arch, folder):

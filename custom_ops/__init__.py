@@ -2,6 +2,7 @@
 
 from .attention import decode_attention, paged_attention
 from .backends import SlowPathError, SlowPathWarning, leave_fast_path
+from .cute_kernels.workers import building_ahead
 from .linear import add_linear, norm_linear
 from .logprob import token_logprobs
 from .norm import rms_norm
@@ -15,6 +16,7 @@ __all__ = [
     "SlowPathWarning",
     "add_linear",
     "advance",
+    "building_ahead",
     "decode_attention",
     "leave_fast_path",
     "norm_linear",

@@ -14,7 +14,7 @@ import torch
 from cutlass import cute
 
 from ..arguments import is_aligned
-from . import versions
+from . import versions, workers
 
 # A tensor's dtype and rank, a scalar's type, or None. Sizes and strides are left to run time.
 Kind = tuple[torch.dtype, int] | type | None
@@ -26,13 +26,19 @@ _DTYPES = {
     torch.int64: cutlass.Int64,
     torch.uint8: cutlass.Uint8,
 }
+_loaded: dict[tuple[Any, ...], Callable[..., None]] = {}
 
 
 def launch(kernel: type, spec: tuple[Any, ...], *args: Any) -> None:
     """Run `kernel(spec)` on the current stream of the first argument's device."""
     device = args[0].device
+    job = kernel, spec, kinds(args), architecture(device)
     with torch.cuda.device(device):
-        load_or_build(kernel, spec, kinds(args), architecture(device))(*args)
+        if job not in _loaded:
+            if (builders := workers.current.get()) and not _library(*job).exists():
+                return builders.add(job)
+            _loaded[job] = load_or_build(*job)
+        _loaded[job](*args)
 
 
 def kinds(args: Sequence[Any]) -> tuple[Kind, ...]:
@@ -80,14 +86,16 @@ def _source_digest() -> bytes:
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))).digest()
 
 
-@functools.cache
-def load_or_build(kernel: type, spec: tuple[Any, ...], arguments: tuple[Kind, ...], arch: int) -> Callable[..., None]:
+def _library(kernel: type, spec: tuple[Any, ...], arguments: tuple[Kind, ...], arch: int) -> Path:
     identity = repr((spec, arguments, arch, versions.toolchain(), _source_digest()))
-    name = f"{kernel.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
-    path = cache_folder() / f"{name}.so"
+    return cache_folder() / f"{kernel.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:24]}.so"
+
+
+def load_or_build(kernel: type, spec: tuple[Any, ...], arguments: tuple[Kind, ...], arch: int) -> Callable[..., None]:
+    path = _library(kernel, spec, arguments, arch)
     if path.exists():
         try:
-            return versions.load(path, name)
+            return versions.load(path, path.stem)
         except (OSError, RuntimeError, AttributeError) as error:
             warnings.warn(f"drgrpo: building {path} again, because it did not load: {error}", stacklevel=2)
     compiled = build(kernel, spec, arguments, arch)
@@ -95,7 +103,7 @@ def load_or_build(kernel: type, spec: tuple[Any, ...], arguments: tuple[Kind, ..
         path.parent.mkdir(parents=True, exist_ok=True)
         # Another process may be building the same kernel, so the file appears whole or not at all.
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            versions.save(compiled, Path(scratch) / path.name, name)
+            versions.save(compiled, Path(scratch) / path.name, path.stem)
             os.replace(Path(scratch) / path.name, path)
     except OSError as error:
         warnings.warn(f"drgrpo: can't keep compiled kernels in {path.parent}: {error}", stacklevel=2)

@@ -49,8 +49,11 @@ class Runner:
         self._sizes = [*(size for size in BATCH_SIZES if size < capacity.rows), capacity.rows]
         self.prefiller, self._replays = Prefiller(self.decoder, capacity), {}
         if device.type == "cuda":
-            self._replays = graphs.capture({size: functools.partial(self.step, size) for size in self._sizes})
-            self.prefiller.replays = graphs.capture(self.prefiller.steps())
+            steps, prefills = {size: functools.partial(self.step, size) for size in self._sizes}, self.prefiller.steps()
+            with ops.building_ahead():
+                for step in (*steps.values(), *list(prefills.values())[:1]):
+                    step()
+            self._replays, self.prefiller.replays = graphs.capture(steps), graphs.capture(prefills)
 
     @property
     def burst(self) -> int:
