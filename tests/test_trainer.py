@@ -247,3 +247,10 @@ def test_an_evaluations_cache_is_released_only_if_it_crowds_the_update(tmp_path,
     monkeypatch.setattr("drgrpo.run.lifecycle.spare_bytes", lambda device: 100 - max(held))
     trainer.train()
     assert released == [*releases, 4]  # The last is the end of the run.
+
+
+def test_a_prompt_past_the_rotary_positions_is_refused_before_training():
+    examples = [*EXAMPLES, {"prompt": "x" * 506, "answer": "1"}]
+    make_trainer(examples=examples, eval_size=0)
+    with pytest.raises(UsageError, match="513 tokens, and the model has 512 positions"):
+        make_trainer(examples=examples, eval_size=0, max_completion_length=7)

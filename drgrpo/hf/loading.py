@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 from transformers import (
     AutoConfig,
@@ -16,6 +17,7 @@ from transformers import (
 )
 
 from ..errors import UsageError
+from .anatomy import max_length
 
 
 def load_config(name: str) -> PretrainedConfig:
@@ -54,12 +56,11 @@ def load_model(name: str) -> PreTrainedModel:
 
 
 def check_positions(config: PretrainedConfig, length: int) -> None:
-    """A table of learned positions has an end. Rotary positions have no hard one."""
-    config = config.get_text_config()
-    limit = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
-    if limit and length > limit:
+    """The engine's own limit, which would otherwise stop a run at the step that draws a long prompt."""
+    limit = max_length(SimpleNamespace(config=config))
+    if length > limit:
         raise UsageError(
-            f"the longest prompt and a completion make {length} tokens, and the model has {limit} positions:"
+            f"the longest prompt and a completion make {length} tokens, and the model has {limit:.0f} positions:"
             " lower max_prompt_length or max_completion_length"
         )
 
