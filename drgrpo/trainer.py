@@ -122,7 +122,8 @@ class Trainer:
             metrics = group_metrics(groups) | self._update(shares, groups)
             self.sampler.advance(groups)
         usage = self._account(groups, **watch.seconds)
-        return Step(asdict(self.progress) | metrics | usage, groups)
+        progress = asdict(self.progress)  # First in the line, and not for a reward's `log_metric` to replace.
+        return Step(progress | metrics | progress | usage, groups)
 
     def stop(self) -> None:
         """End training after this step, as if the budget were spent. For callbacks."""

@@ -254,3 +254,13 @@ def test_a_prompt_past_the_rotary_positions_is_refused_before_training():
     make_trainer(examples=examples, eval_size=0)
     with pytest.raises(UsageError, match="513 tokens, and the model has 512 positions"):
         make_trainer(examples=examples, eval_size=0, max_completion_length=7)
+
+
+def test_a_rewards_own_metric_replaces_none_of_the_runs():
+    def reward(completion_ids, log_metric):
+        for name in ("step", "train_time", "sampled_tokens", "reward", "loss", "step_time", "mine"):
+            log_metric(name, -99)
+        return even_share(completion_ids)
+
+    metrics = make_trainer(rewards=reward).step().metrics
+    assert [name for name, value in metrics.items() if value == -99] == ["mine"]
