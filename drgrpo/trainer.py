@@ -131,8 +131,11 @@ class Trainer:
 
     def save_model(self, folder: str | os.PathLike[str]) -> None:
         """The model or its adapter, with the tokenizer. With `save_merged`, the merged model goes in `merged/`."""
+        folder = Path(folder).expanduser()
+        if folder.is_file():  # transformers would only log it, and save nothing.
+            raise UsageError(f"{folder} is a file: name a folder for the model")
         with_merged = self.config.save_merged and hasattr(self.model, "peft_config")
-        for path, merge in [(Path(folder), False), (Path(folder, "merged"), True)][: 1 + with_merged]:
+        for path, merge in [(folder, False), (folder / "merged", True)][: 1 + with_merged]:
             self.updater.save_model(path, merge_lora=merge)
             if self.world.is_main:
                 self.collector.tokenizer.save_pretrained(path)

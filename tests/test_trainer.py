@@ -264,3 +264,12 @@ def test_a_rewards_own_metric_replaces_none_of_the_runs():
 
     metrics = make_trainer(rewards=reward).step().metrics
     assert [name for name, value in metrics.items() if value == -99] == ["mine"]
+
+
+def test_save_model_expands_the_home_folder_and_refuses_a_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    trainer = make_trainer()
+    trainer.save_model("~/mine")
+    with pytest.raises(UsageError, match="is a file"):
+        trainer.save_model(tmp_path / "home/mine/model.safetensors")
