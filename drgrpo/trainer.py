@@ -61,7 +61,7 @@ class Trainer:
         processing_class: Any = None,
         callbacks: Sequence[Callback] | None = None,
     ) -> None:
-        self.config = config = _resolve(args, model, train_dataset, eval_dataset)
+        self.config = config = _resolve(args, model, reward_funcs, train_dataset, eval_dataset)
         self.world = World.from_env()
         self._callbacks, self._stopping = list(callbacks or ()), False
         if config.prompts_per_step < self.world.size:
@@ -221,7 +221,7 @@ class Trainer:
         }
 
 
-def _resolve(args: Config | None, model: Any, train_dataset: Any, eval_dataset: Any) -> Config:
+def _resolve(args: Config | None, model: Any, reward_funcs: Any, train_dataset: Any, eval_dataset: Any) -> Config:
     """An argument overrides its setting: a name replaces it, and an object clears it."""
     if args is not None and not isinstance(args, Config):
         raise UsageError(f"args must be a drgrpo.Config, not a {type(args).__name__}")
@@ -231,9 +231,14 @@ def _resolve(args: Config | None, model: Any, train_dataset: Any, eval_dataset: 
         for key, value in given.items()
         if value is not None
     }
+    if reward_funcs is not None:
+        rewards = reward_funcs if isinstance(reward_funcs, list | tuple) else [reward_funcs]
+        names["reward"] = rewards if all(isinstance(reward, str) for reward in rewards) else ()
     config = replace(args or Config(), **names)
     if model is None and not config.model:
         raise UsageError("there is no model: give --model, or a recipe")
     if train_dataset is None and not config.train_data:
         raise UsageError("there is no training data: give --train-data, or a recipe")
+    if reward_funcs is None and not config.reward:
+        raise UsageError("there is no reward: give --reward, or pass the run's functions as reward_funcs")
     return config

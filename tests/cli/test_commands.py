@@ -11,7 +11,7 @@ from drgrpo import trainer
 from drgrpo.cli import main, train
 from drgrpo.cli.flags import Parser, config_from
 from drgrpo.config import Config
-from tests.training import assert_same_run, read_lines, start, write_examples, write_job
+from tests.training import assert_same_run, even_share, read_lines, start, write_examples, write_job
 
 
 def parse(*arguments):
@@ -132,3 +132,14 @@ def test_a_killed_process_resumes_from_its_folder_alone(job, tmp_path):
     finally:
         torch.set_num_threads(threads)
     assert_same_run(tmp_path / "killed", tmp_path / "whole")
+
+
+def test_a_run_from_python_is_not_resumed_with_the_default_reward(job, tmp_path, capsys):
+    resume = ["train", "--resume", "--max-steps", "2", "--output-dir"]
+    for folder, reward in [("function", even_share), ("name", "tests.training:even_share")]:
+        config = parse(job, "--reward", "math_answer", "--max-steps", "1", "--output-dir", str(tmp_path / folder))
+        trainer.Trainer(reward_funcs=reward, args=config).train()
+    assert main([*resume, str(tmp_path / "function")]) == 2
+    assert "give --reward" in capsys.readouterr().err
+    assert main([*resume, str(tmp_path / "name")]) == 0
+    assert "rewards/even_share/mean" in read_lines(tmp_path / "name" / "metrics.jsonl")[-1]
