@@ -1,6 +1,7 @@
 """Models and tokenizers by name or folder, with a one-line error for each way that fails."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +23,7 @@ from .anatomy import max_length
 
 def load_config(name: str) -> PretrainedConfig:
     """Reads no weights, so it is the quick way to learn that a model can't be reached."""
+    name = _located(name)
     base = _adapter_base(name) or name
     if base.startswith(("/", ".", "~")) and not Path(base).is_dir():
         raise UsageError(f"model {base!r} is not a folder: give one that save_pretrained wrote, or a hub name")
@@ -33,6 +35,7 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     fix = "save one in the model's folder, or pass processing_class"
     if not name:
         raise UsageError("the model was not loaded by name, so its tokenizer can't be found: pass processing_class")
+    name = _located(name)
     if not (Path(name) / "tokenizer_config.json").is_file():
         name = _adapter_base(name) or name
     with _explained(f"can't load a tokenizer from {name!r}", fix):
@@ -45,6 +48,7 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
 
 def load_model(name: str) -> PreTrainedModel:
     """On the CPU, in the checkpoint's precision. A LoRA adapter's folder gives a trainable `PeftModel`."""
+    name = _located(name)
     base = _adapter_base(name)
     with _explained(f"can't load the weights of {base or name!r}", "give a complete causal language model"):
         model = AutoModelForCausalLM.from_pretrained(base or name, dtype="auto", trust_remote_code=False)
@@ -69,12 +73,18 @@ def hide_progress_bars() -> None:
     logging.disable_progress_bar()
 
 
+def _located(name: str) -> str:
+    """A folder's absolute path: an adapter records it as its base, and may be loaded from anywhere."""
+    folder = os.path.expanduser(name)
+    return os.path.abspath(folder) if os.path.isdir(folder) else name
+
+
 def _adapter_base(name: str) -> str | None:
     adapter = Path(name) / "adapter_config.json"
     if not adapter.is_file():
         return None
     if base := json.loads(adapter.read_text(encoding="utf-8")).get("base_model_name_or_path"):
-        return base
+        return _located(base)
     raise UsageError(f"{adapter} names no base model: set its base_model_name_or_path")
 
 
