@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -27,7 +28,10 @@ def load_config(name: str) -> PretrainedConfig:
     base = _adapter_base(name) or name
     if base.startswith(("/", ".", "~")) and not Path(base).is_dir():
         raise UsageError(f"model {base!r} is not a folder: give one that save_pretrained wrote, or a hub name")
-    with _explained(f"can't load model {base!r}", "check the name, the network and your login, or give a local folder"):
+    fix = "check the name, the network and your login, or give a local folder"
+    if Path(base).is_dir():
+        fix = "give a folder that save_pretrained wrote, such as a finished run's final/"
+    with _explained(f"can't load model {base!r}", fix):
         return AutoConfig.from_pretrained(base, trust_remote_code=False)
 
 
@@ -51,12 +55,17 @@ def load_model(name: str) -> PreTrainedModel:
     name = _located(name)
     base = _adapter_base(name)
     with _explained(f"can't load the weights of {base or name!r}", "give a complete causal language model"):
-        model = AutoModelForCausalLM.from_pretrained(base or name, dtype="auto", trust_remote_code=False)
+        model, report = AutoModelForCausalLM.from_pretrained(
+            base or name, dtype="auto", trust_remote_code=False, output_loading_info=True
+        )
+        if missing := report["missing_keys"]:  # transformers has filled them with random numbers.
+            raise ValueError(f"{len(missing)} are missing, such as {min(missing)}")
     if base is None:
         return model
     from peft import PeftModel
 
-    return PeftModel.from_pretrained(model, name, is_trainable=True)
+    with _explained(f"can't load the adapter in {name!r}", "give a complete one, beside the base it was trained on"):
+        return PeftModel.from_pretrained(model, name, is_trainable=True)
 
 
 def check_positions(config: PretrainedConfig, length: int) -> None:
@@ -92,6 +101,6 @@ def _adapter_base(name: str) -> str | None:
 def _explained(failure: str, fix: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise UsageError(f"{failure} ({cause}): {fix}") from error
