@@ -12,6 +12,7 @@ from .batch import Rollout
 from .config import Config
 from .data import Prompts, decode_completions
 from .distributed import World
+from .errors import UsageError
 from .rewards import Rewards
 from .rollout import Engine, StockEngine
 from .run.agreement import together
@@ -82,17 +83,20 @@ class Collector:
         prompt_ids = [list(prompts.ids[index]) for index in indices[mine]]
         if not prompt_ids:
             return Share([], [], None)
-        rollout = self.engine.generate(
-            prompt_ids,
-            n=n,
-            max_new_tokens=self.config.max_completion_length,
-            temperature=0.0 if greedy else self.config.temperature,
-            top_p=1.0 if greedy else self.config.top_p,
-            top_k=0 if greedy else self.config.top_k,
-            stop_strings=self.config.stop_strings,
-            seed=seed,
-            prompt_indices=list(range(first_stream, first_stream + len(indices))[mine]),
-        )
+        try:
+            rollout = self.engine.generate(
+                prompt_ids,
+                n=n,
+                max_new_tokens=self.config.max_completion_length,
+                temperature=0.0 if greedy else self.config.temperature,
+                top_p=1.0 if greedy else self.config.top_p,
+                top_k=0 if greedy else self.config.top_k,
+                stop_strings=self.config.stop_strings,
+                seed=seed,
+                prompt_indices=list(range(first_stream, first_stream + len(indices))[mine]),
+            )
+        except FloatingPointError as error:
+            raise UsageError(f"{error}. If training led to this, start again with a lower learning_rate") from error
         return Share(list(indices[mine]), prompt_ids, rollout)
 
     def score(self, prompts: Prompts, share: Share) -> list[Group]:

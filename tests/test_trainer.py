@@ -273,3 +273,10 @@ def test_save_model_expands_the_home_folder_and_refuses_a_file(tmp_path, monkeyp
     trainer.save_model("~/mine")
     with pytest.raises(UsageError, match="is a file"):
         trainer.save_model(tmp_path / "home/mine/model.safetensors")
+
+
+def test_a_model_that_has_diverged_is_answered_with_the_fix():
+    model = byte_model()
+    model.model.norm.weight.data.fill_(math.nan)
+    with pytest.raises(UsageError, match=r"not finite.*lower learning_rate"):
+        make_trainer(model=model).step()
