@@ -1,6 +1,7 @@
 """Hooks into a run, and the trackers built on them."""
 
 import importlib.util
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,10 @@ class _WeightsAndBiases(Callback):
 _TRACKERS = {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiases}
 
 
-def check_trackers(config: Config) -> None:
+def check_callbacks(callbacks: Sequence[Callback], config: Config) -> None:
+    for callback in callbacks:
+        if not isinstance(callback, Callback):
+            raise UsageError(f"a callback must be an instance of a drgrpo.Callback subclass, not {callback!r}")
     for name in config.report_to:
         if importlib.util.find_spec(name) is None:
             raise UsageError(f"report_to asks for {name}, which is not installed: pip install {name}")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy
 import torch
 
-from .callbacks import Callback, check_trackers
+from .callbacks import Callback, check_callbacks
 from .config import Config
 from .distributed import World
 from .errors import UsageError
@@ -66,7 +66,7 @@ class Trainer:
         self._callbacks, self._stopping = list(callbacks or ()), False
         if config.prompts_per_step < self.world.size:
             raise UsageError(f"{self.world.size} processes need prompts_per_step of at least {self.world.size}")
-        check_trackers(config)
+        check_callbacks(self._callbacks, config)
         rewards = Rewards(config.reward if reward_funcs is None else reward_funcs, config.reward_weights)
 
         architecture = load_config(config.model) if config.model else model.config

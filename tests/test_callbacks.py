@@ -4,7 +4,9 @@ import types
 from unittest.mock import Mock
 
 import pytest
+from transformers import TrainerCallback
 
+from drgrpo import Callback
 from drgrpo.errors import UsageError
 from tests.training import make_trainer, read_lines
 
@@ -33,3 +35,9 @@ def test_a_missing_tracker_is_found_before_the_run(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(UsageError, match="pip install wandb"):
         make_trainer(report_to=["wandb"])
+
+
+@pytest.mark.parametrize("callback", [Callback, TrainerCallback(), print])
+def test_what_is_no_callback_is_refused_before_training(callback):
+    with pytest.raises(UsageError, match=r"drgrpo\.Callback"):
+        make_trainer(callbacks=[callback])
