@@ -1,6 +1,8 @@
 """Every setting of a run. Each field is also a flag and a TOML key."""
 
 import difflib
+import functools
+import inspect
 import math
 import operator
 import os
@@ -8,10 +10,11 @@ import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, Literal, Self, Union, get_args, get_origin
+from typing import Any, Literal, Self, TypeVar, Union, get_args, get_origin
 
 from .errors import UsageError
 
+T = TypeVar("T")
 _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 
 
@@ -19,6 +22,25 @@ def _setting(default: Any, help: str, **bounds: float) -> Any:
     return field(default=default, metadata={"help": help, "bounds": bounds})
 
 
+def _suggesting_names(cls: type[T]) -> type[T]:
+    """Answer an unknown keyword with the nearest known one. The signature stays the dataclass's."""
+    build = cls.__init__
+    names = list(inspect.signature(cls).parameters)
+
+    @functools.wraps(build)
+    def checked(self: T, /, **settings: Any) -> None:
+        for key in settings:
+            if key not in names:
+                near = difflib.get_close_matches(key, names, n=1)
+                fix = f"did you mean {near[0]}?" if near else "`drgrpo train --help` lists them"
+                raise UsageError(f"unknown setting {key!r}: {fix}")
+        build(self, **settings)
+
+    cls.__init__ = checked  # type: ignore[method-assign, assignment]
+    return cls
+
+
+@_suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class Config:
     """Settings of a run, checked when it is built. Names are TRL's where the meaning is the same."""
@@ -123,13 +145,6 @@ class Config:
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> Self:
-        """Like `Config(**settings)`, but an unknown key is answered with the nearest known one."""
-        names = [setting.name for setting in fields(cls)]
-        for key in settings:
-            if key not in names:
-                near = difflib.get_close_matches(key, names, n=1)
-                fix = f"did you mean {near[0]}?" if near else "`drgrpo train --help` lists them"
-                raise UsageError(f"unknown setting {key!r}: {fix}")
         return cls(**settings)
 
 

@@ -31,7 +31,7 @@ from drgrpo.recipes import RECIPES, read_settings
 )
 def test_a_mistake_is_one_line_that_names_the_fix(settings, message):
     with pytest.raises(UsageError, match=message) as caught:
-        Config.from_dict(settings)
+        Config(**settings)
     assert "\n" not in str(caught.value)
 
 
