@@ -39,9 +39,10 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         known, unknown = super().parse_known_args(args, namespace)
         if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
-            near = difflib.get_close_matches(flags[0], self._option_string_actions, n=1)
-            if near:
-                raise UsageError(f"unknown flag {flags[0]}: did you mean {near[0]}?")
+            # Without their dashes, which make any two short flags look alike.
+            names = [flag[2:] for flag in self._option_string_actions if flag.startswith("--")]
+            if near := difflib.get_close_matches(flags[0].lstrip("-"), names, n=1):
+                raise UsageError(f"unknown flag {flags[0]}: did you mean --{near[0]}?")
         if unknown:
             self.error(f"unexpected {' '.join(unknown)}")
         return known, unknown
@@ -77,6 +78,14 @@ def config_from(arguments: argparse.Namespace) -> Config:
         base = read_settings(recipe)
     elif flags.get("resume") and flags.get("output_dir"):
         base = saved_settings(Path(flags["output_dir"]).expanduser())
+        if not (base or "model" in flags):
+            raise UsageError(f"{flags['output_dir']} holds no run to resume: check --output-dir")
+    else:
+        for name, value in flags.items():
+            if isinstance(value, list) and value and (value[-1] in RECIPES or str(value[-1]).endswith(".toml")):
+                raise UsageError(
+                    f"--{name.replace('_', '-')} takes a list, so it took {value[-1]}: put the recipe first"
+                )
     if "reward" in flags and tuple(flags["reward"]) != tuple(base.get("reward", ())):
         base.pop("reward_weights", None)
     has_own_data = flags.get("train_data", base.get("train_data")) != base.get("train_data")
