@@ -94,11 +94,9 @@ def _divide(
     is_folder = isinstance(train_source, str | Path) and Path(train_source).expanduser().is_dir()
     beside = _held_back_split(train_source, config) if is_folder else None
     if beside and beside.reading.split != examples.reading.split:
-        return (
-            examples,
-            beside,
-            [f"evaluation is on the {len(beside):,} prompts of {train_source}:{beside.reading.split}"],
-        )
+        which = f"first {config.eval_size:,} of the " if 0 < (config.eval_size or 0) < len(beside) else ""
+        place = f"{train_source}:{beside.reading.split}"
+        return examples, beside, [f"evaluation is on the {which}{len(beside):,} prompts of {place}"]
     size = config.eval_size or min(len(examples) // 10, _MOST_HELD_OUT)
     if not size:
         return examples, [], ["there are too few prompts to hold any out, so nothing is evaluated: give eval_data"]

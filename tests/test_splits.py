@@ -48,6 +48,7 @@ def test_a_folder_supplies_both_splits(tmp_path, name):
     for splits in (prepare(str(tmp_path)), prepare(str(tmp_path), str(tmp_path))):
         assert (len(splits.train), len(splits.eval)) == (50, 7)
     assert f":{name}" in prepare(str(tmp_path)).notes[0]
+    assert "first 2 of the 7 prompts" in prepare(str(tmp_path), eval_size=2).notes[0]
 
     (tmp_path / f"{name}.jsonl").write_text('{"prompt": "a", "answer": "1"}\n{"prompt": ')
     with pytest.raises(UsageError, match="line 2"):
