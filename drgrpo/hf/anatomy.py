@@ -114,6 +114,8 @@ def rope_table(model: Any, length: int, dtype: torch.dtype) -> Tensor:
     """[positions, 2, head size]: the model's own cosines and sines, up to `length` or where they would change."""
     model = causal_lm(model)
     positions = torch.arange(min(length, _fixed_rope_length(model)), device=model.device)
+    # Dynamic RoPE keeps the frequencies of a longer sequence until it has seen a short one.
+    model.model.rotary_emb(positions[:1].to(dtype), positions[None, :1])
     cos, sin = model.model.rotary_emb(positions.to(dtype), positions[None])
     return torch.stack((cos[0], sin[0]), dim=1)
 

@@ -181,6 +181,14 @@ def test_a_length_past_the_models_positions_is_left_to_transformers(engine_calls
     assert len(engine_calls) == 1
 
 
+def test_dynamic_rope_forgets_a_long_call(engine_calls):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    stock, fused = pair("llama", max_position_embeddings=32, rope_parameters=rope)
+    for lengths in ((200,), (7, 4, 6)):
+        assert torch.equal(generate(fused, prompts(lengths)), generate(stock, prompts(lengths)))
+    assert len(engine_calls) == 1
+
+
 def test_stop_strings():
     stock, fused = pair()
     unstopped = generate(stock, prompts((5,)))
