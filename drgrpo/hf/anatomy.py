@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import SiLUActivation
 
 from . import wrappers
 
@@ -14,8 +15,8 @@ _PLAIN_MODULES = {
     nn.Linear,
     nn.Embedding,
     nn.SiLU,
+    SiLUActivation,
     nn.Dropout,
-    nn.Identity,
     nn.ModuleList,
     nn.ModuleDict,
     nn.ParameterDict,
@@ -130,6 +131,8 @@ def why_not_plain(model: Any, total_length: int) -> str | None:
     config = model.config
     if config.hidden_act != "silu":
         return f"its activation is {config.hidden_act}, not silu"
+    if not getattr(config, "is_causal", True):
+        return "its attention is not causal"
     window = getattr(config, "sliding_window", None)
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     if window and slides and total_length > window:
@@ -140,7 +143,7 @@ def why_not_plain(model: Any, total_length: int) -> str | None:
     if len({x.device for module in modules.values() for x in module._parameters.values() if x is not None}) > 1:
         return "its weights are on several devices"
     for name, module in modules.items():
-        if reason := _why_not_stock(module, is_root=module is model):
+        if reason := _why_not_stock(module, name):
             return f"{name or 'the model'} {reason}"
     if vocabulary(model) != len(model.lm_head.weight) or model.lm_head.bias is not None:
         return "its head has a bias, or another size than its embedding"
@@ -165,12 +168,12 @@ def _fixed_rope_length(model: Any) -> Any:
     return model.config.max_position_embeddings if "dynamic" in rope["rope_type"] else math.inf
 
 
-def _why_not_stock(module: Any, is_root: bool) -> str | None:
+def _why_not_stock(module: Any, name: str) -> str | None:
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     if any(getattr(hook, "__name__", None) not in _HARMLESS_HOOKS for hook in hooks):
         return "has a forward hook"
     is_replaced = "forward" in vars(module) and getattr(module.forward, "__func__", None) is not type(module).forward
-    if is_replaced and not (is_root and wrappers.forward_is_stock(module)):
+    if is_replaced and (name or not wrappers.forward_is_stock(module)):
         return "has its forward replaced"
     if any(p is not None and (type(p) is not nn.Parameter or p.is_meta) for p in module._parameters.values()):
         return "has weights that are quantized, sharded or offloaded"
@@ -178,11 +181,10 @@ def _why_not_stock(module: Any, is_root: bool) -> str | None:
     if (home, type(module).__name__) == ("peft.tuners.lora.layer", "Linear"):
         is_plain = not module.lora_variant and not any(module.lora_bias.values())
         return None if is_plain and not (module.merged and module.disable_adapters) else "has a variant of LoRA"
-    if type(module) in _PLAIN_MODULES or home.startswith(
-        ("transformers.models.", "transformers.activations", __package__)
-    ):
+    if type(module) in _PLAIN_MODULES or home.startswith(("transformers.models.", __package__)):
         return None
-    return f"is a {type(module).__name__}"
+    # Anywhere else, an identity stands for something that was cut out.
+    return None if type(module) is nn.Identity and ".lora_dropout." in name else f"is a {type(module).__name__}"
 
 
 def _part(module: Any, gains: Tensor | None = None) -> Part:

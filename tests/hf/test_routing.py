@@ -15,6 +15,7 @@ from transformers import (
     TemperatureLogitsWarper,
     TopKLogitsWarper,
 )
+from transformers.activations import ACT2FN
 
 import drgrpo
 from tests.hf.helpers import STATIC, generate, model_with, pair, prompts
@@ -249,6 +250,27 @@ def test_code_put_around_the_model_is_not_bypassed(change):
             )
         outputs.append(generate(model))
     assert torch.equal(*outputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [
+        ("layers.0.mlp.act_fn", ACT2FN["gelu"]),
+        ("layers.0.mlp.act_fn", torch.nn.Identity()),
+        ("layers.0.mlp", torch.nn.Identity()),
+        ("norm", torch.nn.Identity()),
+    ],
+)
+def test_a_swapped_module_is_not_bypassed(name, module):
+    stock, fused = pair()
+    for model in (stock, fused):
+        model.model.set_submodule(name, module)
+    assert torch.equal(generate(fused), generate(stock))
+
+
+def test_attention_that_is_not_causal_is_not_bypassed():
+    stock, fused = pair(is_causal=False)
+    assert torch.equal(generate(fused), generate(stock))
 
 
 def test_active_dropout_is_not_bypassed(engine_calls):
