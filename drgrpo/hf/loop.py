@@ -24,6 +24,8 @@ from .call import Call
 
 # Where work is queued, so that the host has something to gain by not waiting for it.
 _DEFERRING_DEVICES = ("cuda",)
+# A CPU replays no graphs, so there a static cache is not worth much memory.
+_CPU_CACHE_BYTES = 256 << 20
 _step_numbers = itertools.count()
 
 
@@ -69,11 +71,11 @@ def compiled_call(model: Any, compile_config: CompileConfig | None) -> Callable:
 def why_cache_too_large(call: Call) -> str | None:
     """A static cache takes its memory at once, so a generous length limit could fail where a growing cache works."""
     model, config = call.model, call.model.config
-    if model.device.type != "cuda":
-        return None
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     slot_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * head_size * model.dtype.itemsize
     needed = len(call.input_ids) * _cache_length(call) * slot_bytes
+    if model.device.type != "cuda":
+        return None if needed <= _CPU_CACHE_BYTES else "a static cache for this many rows and tokens would be too large"
     held = sum(cache.held_bytes for cache in _kept.setdefault(model, _Kept()).idle_caches)
     if needed <= held or needed <= (free_bytes(model.device) + held) / 2:
         return None

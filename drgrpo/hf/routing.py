@@ -20,6 +20,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from ..errors import UsageError
 from . import anatomy, wrappers
 from .call import Call
 
@@ -37,6 +38,10 @@ _HONOURED_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_ke
 _HONOURED_PROCESSORS = {TemperatureLogitsWarper: "temperature", TopKLogitsWarper: "top_k", TopPLogitsWarper: "top_p"}
 
 
+class BudgetError(UsageError):
+    """The engine's memory budget can't hold one row at its full length."""
+
+
 def try_engine(call: Call, engine_of: Callable[[Any], Any]) -> Tensor | None:
     """What `generate` returns, or None if the engine can't honour the whole call."""
     reason = _unhonoured_option(call) or _unhonoured_step(call) or _unhonoured_input(call)
@@ -44,7 +49,12 @@ def try_engine(call: Call, engine_of: Callable[[Any], Any]) -> Tensor | None:
         call.report_slow_path(f"{reason}, so `generate` runs transformers' loop instead of the engine")
         return None
     with wrappers.autocast_of_forward(call.model):
-        return _run(call, engine_of(call.model))
+        try:
+            return _run(call, engine_of(call.model))
+        except BudgetError:
+            # A generous limit is seldom reached, and transformers' cache can grow as it goes.
+            call.report_slow_path("the engine has no memory for so many tokens, so `generate` runs transformers' loop")
+            return None
 
 
 def _unhonoured_option(call: Call) -> str | None:

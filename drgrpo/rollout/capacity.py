@@ -6,7 +6,7 @@ import numpy as np
 
 from custom_ops import PAGE_SIZE
 
-from ..errors import UsageError
+from ..hf.routing import BudgetError
 from .request import Request
 
 # The numbers of rows that get a CUDA graph. Past the last, a token gets no cheaper.
@@ -47,7 +47,7 @@ class Capacity:
         most_rows = (budget - self.row_pages * page_bytes) // row_bytes
         if most_rows < 1:
             least = (self.row_pages + 1) * page_bytes + row_bytes
-            raise UsageError(
+            raise BudgetError(
                 f"the memory budget of {budget + page_bytes:,} bytes is too small for one row, which needs {least:,}. "
                 "Raise memory_budget or free some memory, or lower max_new_tokens."
             )

@@ -190,6 +190,14 @@ def test_dynamic_rope_forgets_a_long_call(engine_calls):
     assert len(engine_calls) == 1
 
 
+@pytest.mark.parametrize("positions", [512, 1 << 24], ids=["past the model's range", "past the engine's budget"])
+def test_a_generous_length_limit_takes_no_memory_ahead(positions, op_calls):
+    stock, fused = pair(max_position_embeddings=positions)
+    options = {"max_new_tokens": 3_000_000, "eos_token_id": MANY_EOS}
+    assert torch.equal(generate(fused, prompts((5,)), **options), generate(stock, prompts((5,)), **options))
+    assert not op_calls
+
+
 def test_stop_strings():
     stock, fused = pair()
     unstopped = generate(stock, prompts((5,)))
