@@ -68,6 +68,12 @@ def _install_generation(engine_of: Callable[[Any], Any]) -> None:
 
         return generate.decode(Call.of(stock, model, *args, **kwargs), engine_of)
 
+    @_wraps(PreTrainedModel, "set_attn_implementation")
+    def release_engine(stock: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_on(model) and isinstance(model, GenerationMixin):
+            engine_of(model).release()
+        return stock(model, *args, **kwargs)
+
     @_wraps(PreTrainedModel, "get_compiled_call")
     def get_compiled_call(stock: Callable, model: Any, compile_config: Any) -> Callable:
         if not is_on(model):
