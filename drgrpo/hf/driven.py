@@ -1,13 +1,18 @@
 """Transformers' own loop, with the caller choosing every token and none of the checkpoint's settings in the way."""
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from .anatomy import causal_lm
+
+_locks: WeakKeyDictionary[Any, threading.RLock] = WeakKeyDictionary()
 
 
 def drive(
@@ -25,13 +30,7 @@ def drive(
 
     inner = causal_lm(model)
     owner = model if hasattr(model, "peft_config") else inner
-    # Whatever a call leaves unset is filled in from the checkpoint's settings, so they are put aside.
-    settings = [(holder, holder.generation_config) for holder in (owner, inner)]
-    modes = [(module, module.training) for module in owner.modules()]
-    try:
-        for holder, _ in settings:
-            holder.generation_config = GenerationConfig()
-        owner.eval()
+    with _locks.setdefault(inner, threading.RLock()), _settings_put_aside(owner, inner):
         owner.generate(
             input_ids=input_ids,
             attention_mask=attention_mask,
@@ -41,6 +40,18 @@ def drive(
             logits_processor=LogitsProcessorList([force]),
             stopping_criteria=StoppingCriteriaList([lambda *_, **__: is_finished()]),
         )
+
+
+@contextlib.contextmanager
+def _settings_put_aside(owner: Any, inner: Any) -> Iterator[None]:
+    """They would fill in whatever a call leaves unset. Two of these at a time would put back each other's blanks."""
+    settings = [(holder, holder.generation_config) for holder in (owner, inner)]
+    modes = [(module, module.training) for module in owner.modules()]
+    try:
+        for holder, _ in settings:
+            holder.generation_config = GenerationConfig()
+        owner.eval()
+        yield
     finally:
         for holder, config in settings:
             holder.generation_config = config
