@@ -1,5 +1,6 @@
 """Rollouts through transformers' own loop: for models that the engine can't fuse, and as the baseline of studies."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 
 import custom_ops
 
+from ..hf.anatomy import max_length
 from ..hf.driven import drive
 from .request import Request
 from .transcript import Transcript
@@ -17,8 +19,18 @@ _ROWS = 256
 
 
 def run(model: Any, request: Request, transcript: Transcript) -> None:
-    for start in range(0, len(request.limits), _ROWS):
-        _run_batch(model, request, transcript, np.arange(start, min(start + _ROWS, len(request.limits))))
+    for completions in _batches(request, max_length(model)):
+        _run_batch(model, request, transcript, completions)
+
+
+def _batches(request: Request, positions: float) -> Iterator[np.ndarray]:
+    """Every row runs as long as the batch does, so its longest prompt and its highest limit must fit together."""
+    lengths, waiting = request.prompt_lengths.repeat(request.n), np.arange(len(request.limits))
+    while len(waiting):
+        batch = waiting[:_ROWS]
+        batch = batch[np.maximum.accumulate(lengths[batch]) + np.maximum.accumulate(request.limits[batch]) <= positions]
+        yield batch
+        waiting = waiting[len(batch) :]
 
 
 def _run_batch(model: Any, request: Request, transcript: Transcript, completions: np.ndarray) -> None:

@@ -3,8 +3,11 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+from transformers import GPT2Config, GPT2LMHeadModel
+
 from drgrpo.rollout import StockEngine
 from tests.models import tiny_model
+from tests.rollout.test_engine import assert_scored_alike
 
 
 def test_overlapping_rollouts_leave_the_models_settings_alone():
@@ -25,3 +28,11 @@ def test_overlapping_rollouts_leave_the_models_settings_alone():
         assert first_began.wait(30)
         pool.submit(StockEngine(model).generate, [[3]], max_new_tokens=1).result()
     assert model.generation_config is settings and model.training
+
+
+def test_a_finished_row_does_not_outrun_learned_positions():
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=97, n_positions=16, n_embd=16, n_layer=1, n_head=2)).eval()
+    prompts, limits = [[3] * 14, [5, 6], [4], [7] * 13], [2, 1, 12, 3]
+    rollout = StockEngine(model).generate(prompts, max_new_tokens=limits, eos_token_id=(), seed=0)
+    assert rollout.lengths.tolist() == limits
+    assert_scored_alike(model, prompts, rollout)
