@@ -17,6 +17,8 @@ from ..hf import anatomy
 
 # Below this, 1 / temperature overflows fp32 on ordinary logits.
 _LOWEST_TEMPERATURE = 1e-20
+# The sum of two still fits in an int64.
+_HIGHEST_COUNT = 1 << 61
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ def make_request(
     prompt_indices: Sequence[int] | None,
 ) -> Request:
     vocabulary = anatomy.vocabulary(model)
+    if not isinstance(prompt_ids, Iterable):
+        raise UsageError(f"prompt_ids must be a list of lists of ids, not {prompt_ids!r:.60}")
     prompts = [_prompt(ids, f"prompt {index}", vocabulary) for index, ids in enumerate(prompt_ids)]
     n = _at_least(1, n, "n")
     if not (_is_real(temperature) and (temperature == 0 or _LOWEST_TEMPERATURE <= temperature < math.inf)):
@@ -95,6 +99,8 @@ def _is_real(value: Any) -> bool:
 def _at_least(least: int, value: Any, name: str) -> int:
     if not isinstance(value, numbers.Integral) or int(value) < least:
         raise UsageError(f"{name} must be a whole number, at least {least}, not {value!r}")
+    if int(value) > _HIGHEST_COUNT:
+        raise UsageError(f"{name} must be at most {_HIGHEST_COUNT:,}, not {value!r}")
     return int(value)
 
 
@@ -147,7 +153,8 @@ def _streams(seed: int | None, prompt_indices: Sequence[int], prompts: int, n: i
 
 
 def _stop_strings(stop_strings: str | Sequence[str], tokenizer: Any) -> tuple[str, ...]:
-    strings = (stop_strings,) if isinstance(stop_strings, str) else tuple(stop_strings)
+    is_several = isinstance(stop_strings, Iterable) and not isinstance(stop_strings, str)
+    strings = tuple(stop_strings) if is_several else (stop_strings,)
     if not all(isinstance(string, str) and string for string in strings):
         raise UsageError(f"stop_strings must be text, and none of them empty, not {stop_strings!r}")
     if strings and tokenizer is None:
