@@ -1,5 +1,7 @@
 """One `generate` call, as transformers hands it to its decoding loop."""
 
+import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -51,7 +53,8 @@ class Call:
     @property
     def max_new_tokens(self) -> int:
         limits = [limit for criterion in self.criteria if (limit := getattr(criterion, "max_length", None)) is not None]
-        return min(limits, default=self.config.max_length) - self.input_ids.shape[1]
+        # Transformers only compares with the limit, so it may be any number.
+        return math.ceil(min(*limits or [self.config.max_length], sys.maxsize)) - self.input_ids.shape[1]
 
     @property
     def slots_needed(self) -> int:

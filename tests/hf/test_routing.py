@@ -54,6 +54,7 @@ def test_plain_generate_runs_on_the_engine(family, lengths, engine_calls):
         {"max_new_tokens": 1},
         {"max_new_tokens": None},
         {"max_new_tokens": None, "max_length": 11},
+        {"max_new_tokens": None, "max_length": 1.5 * 7},
         {"stopping_criteria": [MaxLengthCriteria(10), EosTokenCriteria(MANY_EOS)]},
         {"do_sample": True, "top_k": 1, "num_return_sequences": 3, "eos_token_id": MANY_EOS},
         {"do_sample": True, "top_k": 0, "top_p": 1e-6},
@@ -196,6 +197,11 @@ def test_a_generous_length_limit_takes_no_memory_ahead(positions, op_calls):
     options = {"max_new_tokens": 3_000_000, "eos_token_id": MANY_EOS}
     assert torch.equal(generate(fused, prompts((5,)), **options), generate(stock, prompts((5,)), **options))
     assert not op_calls
+
+
+def test_an_infinite_length_limit():
+    options = {"max_new_tokens": float("inf"), "eos_token_id": MANY_EOS}
+    assert torch.equal(*(generate(model, **options) for model in pair()))
 
 
 def test_stop_strings():
