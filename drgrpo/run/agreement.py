@@ -20,9 +20,9 @@ def together(world: World, work: Callable[[], T]) -> list[T]:
         world.gather_objects((kind, repr(error) if kind is RuntimeError else str(error)))
         raise
     outcomes = world.gather_objects((None, result))
-    for kind, message in outcomes:
-        if kind is not None:
-            raise kind(message)
+    for failure, message in outcomes:
+        if failure is not None:
+            raise failure(message)
     return [result for _, result in outcomes]
 
 
