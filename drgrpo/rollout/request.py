@@ -154,7 +154,7 @@ def _streams(seed: int | None, prompt_indices: Sequence[int], prompts: int, n: i
 
 def _stop_strings(stop_strings: str | Sequence[str], tokenizer: Any) -> tuple[str, ...]:
     is_several = isinstance(stop_strings, Iterable) and not isinstance(stop_strings, str)
-    strings = tuple(stop_strings) if is_several else (stop_strings,)
+    strings: tuple[Any, ...] = tuple(stop_strings) if is_several else (stop_strings,)
     if not all(isinstance(string, str) and string for string in strings):
         raise UsageError(f"stop_strings must be text, and none of them empty, not {stop_strings!r}")
     if strings and tokenizer is None:
