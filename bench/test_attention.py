@@ -62,4 +62,4 @@ def test_attention(benchmark, figures, monkeypatch, kernel, shape):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_target(figures, shape):
     ratio = figures[f"attention_drgrpo-{shape}"] / figures[f"attention_cudnn-{shape}"]
-    figures.hold(f"attention at {shape}, times cuDNN's time", ratio, at_most=1.3)
+    figures.hold(f"attention at {shape}, times cuDNN's time", ratio, at_most=1.0)

@@ -123,8 +123,12 @@ class DecodeAttention:
         if const_expr(spec.dependent_launch):
             ptx.let_next_kernel_start()
         # The first tile travels during the set-up. The kernel before may still be running, so this is only a hint.
-        oldest, newest, _ = self.live_range(k_cache, index, first, slot, row)
-        self.prefetch(k_cache, v_cache, *self.locate(k_cache, index, row, kv_head, start, oldest, newest))
+        if const_expr(spec.paged):
+            oldest, newest, _ = self.live_range(k_cache, index, first, slot, row)
+            self.prefetch(k_cache, v_cache, *self.locate(k_cache, index, row, kv_head, start, oldest, newest))
+        else:
+            inside = (cute.arch.lane_idx() < _TILE) & (start + cute.arch.lane_idx() < k_cache.shape[2])
+            self.prefetch(k_cache, v_cache, self.cache_offset(k_cache, index, row, kv_head, start), inside)
         if const_expr(spec.dependent_launch):
             ptx.await_previous_kernel()
 
@@ -161,7 +165,9 @@ class DecodeAttention:
                 live_bits = cute.arch.vote_ballot_sync(live)
                 if live_bits != 0:
                     keys, values = self.load_tile(k_cache, v_cache, offset, live_bits)
-                    self.prefetch(k_cache, v_cache, next_offset, next_live)
+                    # That pays in the engine, whose blocks have few warps. With more, it slows their own loads.
+                    if const_expr(spec.paged):
+                        self.prefetch(k_cache, v_cache, next_offset, next_live)
                     ptx.issue_loads()
                     self.attend(queries, keys, values, live_bits, log2_scale, weighted, peak, total, dtype)
                 offset, live = next_offset, next_live
