@@ -16,6 +16,7 @@ from bench import workload
 from bench.workload import DEVICE, GROUP, NEW_TOKENS, random_model
 from drgrpo import Config, Rollout
 from drgrpo.distributed import World
+from drgrpo.memory import peak_bytes
 from drgrpo.update import Updater
 
 LEARNING_RATE, EPSILON = 1e-6, 0.2
@@ -32,7 +33,7 @@ def with_peak_memory(work):
             return math.nan
         torch.cuda.reset_peak_memory_stats()
         work()
-        return torch.cuda.max_memory_allocated() / 2**30
+        return peak_bytes(torch.device("cuda")) / 2**30
 
     return run
 

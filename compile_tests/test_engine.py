@@ -6,7 +6,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import drgrpo
-from drgrpo.rollout import graphs
+from drgrpo import graphs
 from drgrpo.rollout.runner import Runner
 from tests.models import tiny_model
 

@@ -1,7 +1,7 @@
 """The `drgrpo::` ops of `torch.library`. They serve the `drgrpo` package and are not public."""
 
 from .attention import decode_attention, paged_attention
-from .backends import SlowPathError, SlowPathWarning, leave_fast_path
+from .backends import SlowPathError, SlowPathWarning, has_kernels, leave_fast_path
 from .cute_kernels.workers import building_ahead
 from .linear import add_linear, norm_linear
 from .logprob import token_logprobs
@@ -18,6 +18,7 @@ __all__ = [
     "advance",
     "building_ahead",
     "decode_attention",
+    "has_kernels",
     "leave_fast_path",
     "norm_linear",
     "paged_attention",

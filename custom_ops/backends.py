@@ -49,6 +49,11 @@ def why_unusable(backend: Backend, device: torch.device) -> str | None:
     return None
 
 
+def has_kernels(device: torch.device) -> bool:
+    """Whether no op will run in plain PyTorch there."""
+    return device.type == "cuda" and why_unusable("triton", device) is None
+
+
 def triton_or_torch(device: torch.device) -> Backend:
     """The back end of an op whose fastest kernel is Triton's."""
     if device.type != "cuda":

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-import torch
 from scipy.stats import binomtest
 
 from .config import Config
@@ -17,6 +16,7 @@ from .hf.loading import check_positions, load_config, load_model, load_tokenizer
 from .rewards import Rewards
 from .schedule import derive_seed
 from .splits import encode, read_eval_examples
+from .update.updater import working_dtype
 
 # Completions a process rolls out between two looks at the display and at signals.
 _ROWS_AT_ONCE = {"cpu": 64, "cuda": 256}
@@ -99,11 +99,10 @@ def prepare_evaluation(config: Config, world: World) -> tuple[Collector, Prompts
     check_positions(architecture, max(map(len, prompts.ids)) + config.max_completion_length)
 
     model = load_model(config.model).to(world.device).eval()
-    has_bfloat16 = world.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    in_bfloat16 = has_bfloat16 if config.dtype == "auto" else config.dtype == "bfloat16"
+    dtype = working_dtype(config, world.device)
     for weight in model.parameters():  # As in training, buffers such as RoPE's frequencies keep their precision.
         if weight.is_floating_point():
-            weight.data = weight.data.to(torch.bfloat16 if in_bfloat16 else torch.float32)
+            weight.data = weight.data.to(dtype)
     return Collector(model, tokenizer, rewards, config, world), prompts, notes
 
 

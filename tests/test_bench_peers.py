@@ -17,4 +17,6 @@ def test_tuned_pytorch_is_the_same_model(monkeypatch, family):
     model, prompts = tiny_model(family, vocab_size=1000), workload.prompts(16)
     torch.manual_seed(0)
     tokens, logprobs = TunedPyTorch(model, 16, 3).generate(prompts, 3)
-    assert_scored_alike(model, prompts, Rollout(tokens, logprobs, torch.full((16,), 3), torch.ones(16, dtype=torch.bool)))
+    assert_scored_alike(
+        model, prompts, Rollout(tokens, logprobs, torch.full((16,), 3), torch.ones(16, dtype=torch.bool))
+    )

@@ -122,13 +122,11 @@ class DecodeAttention:
 
         if const_expr(spec.dependent_launch):
             ptx.let_next_kernel_start()
-        # The first tile travels during the set-up. The kernel before may still be running, so this is only a hint.
+        # The engine's blocks have few warps and start early, so they fetch ahead. With more warps that only slows the
+        # loads. The kernel before may still be running, so what is read here is no more than a hint.
         if const_expr(spec.paged):
             oldest, newest, _ = self.live_range(k_cache, index, first, slot, row)
             self.prefetch(k_cache, v_cache, *self.locate(k_cache, index, row, kv_head, start, oldest, newest))
-        else:
-            inside = (cute.arch.lane_idx() < _TILE) & (start + cute.arch.lane_idx() < k_cache.shape[2])
-            self.prefetch(k_cache, v_cache, self.cache_offset(k_cache, index, row, kv_head, start), inside)
         if const_expr(spec.dependent_launch):
             ptx.await_previous_kernel()
 
@@ -165,10 +163,9 @@ class DecodeAttention:
                 live_bits = cute.arch.vote_ballot_sync(live)
                 if live_bits != 0:
                     keys, values = self.load_tile(k_cache, v_cache, offset, live_bits)
-                    # That pays in the engine, whose blocks have few warps. With more, it slows their own loads.
                     if const_expr(spec.paged):
                         self.prefetch(k_cache, v_cache, next_offset, next_live)
-                    ptx.issue_loads()
+                        ptx.issue_loads()
                     self.attend(queries, keys, values, live_bits, log2_scale, weighted, peak, total, dtype)
                 offset, live = next_offset, next_live
 
@@ -325,13 +322,16 @@ class DecodeAttention:
     ) -> None:
         """Combine `parts` partial results into one more (fp32) or into the output (16 bits), four values a thread."""
         spec = self.spec
+        # Each round in global memory waits for L2.
+        at_once = 4 if const_expr(records.dtype is Int32) else 8
         for item in range(cute.arch.thread_idx()[0] * 4, spec.group * spec.head_size, cute.arch.block_dim()[0] * 4):
             head, dimension = ptx.divide(item, spec.head_size)
             sums = cute.make_rmem_tensor(5, Float32)
             sums.fill(0.0)
             peak = Float32(_LOWEST)
-            for part in cutlass.range(0, parts, 4, unroll=1):
-                peak = self.fold(records + head * (spec.record * 4), dimension, part, parts, log2_scale, peak, sums)
+            for part in cutlass.range(0, parts, at_once, unroll=1):
+                some = [part + i for i in range(at_once)]
+                peak = self.fold(records + head * (spec.record * 4), dimension, some, parts, log2_scale, peak, sums)
             if const_expr(dtype is Float32):
                 record = target + head * (spec.record * 4)
                 ptx.store(record + dimension * 4, [sums[i] for i in range(4)])
@@ -346,18 +346,18 @@ class DecodeAttention:
         self,
         records: Any,
         dimension: Int32,
-        start: Int32,
+        some: list[Int32],
         parts: Int32,
         log2_scale: Float32,
         peak: Float32,
         sums: cute.Tensor,
     ) -> Float32:
-        """Add four partial results to `sums` and return the new maximum. All are loaded before the first is used."""
+        """Add `some` of the `parts` to `sums` and return the new maximum. All are loaded before the first is used."""
         spec, peaks, terms = self.spec, [], []
-        for i in range(4):
-            record = records + cutlass.min(start + i, parts - 1) * (spec.group * spec.record * 4)
+        for part in some:
+            record = records + cutlass.min(part, parts - 1) * (spec.group * spec.record * 4)
             part_peak, part_total = ptx.load(record + spec.head_size * 4, 2, Float32, ".cg")
-            peaks.append(Float32(select_(start + i < parts, part_peak, Float32(-math.inf))))
+            peaks.append(Float32(select_(part < parts, part_peak, Float32(-math.inf))))
             terms.append([*ptx.load(record + dimension * 4, 4, Float32, ".cg"), part_total])
         new_peak = _maximum(peak, peaks)
         decay, *factors = [ptx.exp2((x - new_peak) * log2_scale) for x in (peak, *peaks)]

@@ -39,8 +39,11 @@ def decode_attention(
         raise IndexError(f"the write slot is {int(slot)}, but the cache holds {length} tokens")
     k_cache.index_copy_(2, slot.view(1).long(), rotate(k, cos, sin).unsqueeze(2).to(k_cache.dtype))
     v_cache.index_copy_(2, slot.view(1).long(), v.unsqueeze(2).to(v_cache.dtype))
-    live = (torch.arange(length, device=q.device) <= slot).expand(rows, length)
-    return _attend(rotate(q, cos, sin), k_cache, v_cache, live if mask is None else live & mask, scale)
+    # Reading the slot would make a GPU wait.
+    end = int(slot) + 1 if slot.is_cpu else length
+    live = (torch.arange(end, device=q.device) <= slot).expand(rows, end)
+    keys, values = k_cache[:, :, :end], v_cache[:, :, :end]
+    return _attend(rotate(q, cos, sin), keys, values, live if mask is None else live & mask[:, :end], scale)
 
 
 def paged_attention(

@@ -80,7 +80,11 @@ def vocabulary(model: Any) -> int:
 
 
 def max_length(model: Any) -> float:
-    config = causal_lm(model).config.get_text_config()
+    return positions_of(causal_lm(model).config)
+
+
+def positions_of(config: Any) -> float:
+    config = config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     # Dynamic scaling and YaRN exist to go past the length that the configuration states.
     stretch = (rope.get("factor") or 1) if rope.get("rope_type") in ("dynamic", "yarn") else 1
@@ -119,6 +123,12 @@ def rope_table(model: Any, length: int, dtype: torch.dtype) -> Tensor:
     model.model.rotary_emb(positions[:1].to(dtype), positions[None, :1])
     cos, sin = model.model.rotary_emb(positions.to(dtype), positions[None])
     return torch.stack((cos[0], sin[0]), dim=1)
+
+
+def rope_identity(model: Any) -> tuple[Any, ...]:
+    """Equal as long as `rope_table` is."""
+    rotary = causal_lm(model).model.rotary_emb
+    return rotary.attention_scaling, *rotary.inv_freq.tolist()
 
 
 def why_not_plain(model: Any, total_length: int) -> str | None:

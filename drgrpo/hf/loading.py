@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 from safetensors import SafetensorError
 from transformers import (
@@ -19,7 +18,7 @@ from transformers import (
 )
 
 from ..errors import UsageError
-from .anatomy import max_length
+from .anatomy import positions_of
 
 
 def load_config(name: str) -> PretrainedConfig:
@@ -70,7 +69,7 @@ def load_model(name: str) -> PreTrainedModel:
 
 def check_positions(config: PretrainedConfig, length: int) -> None:
     """The engine's own limit, which would otherwise stop a run at the step that draws a long prompt."""
-    limit = max_length(SimpleNamespace(config=config))
+    limit = positions_of(config)
     if length > limit:
         raise UsageError(
             f"the longest prompt and a completion make {length} tokens, and the model has {limit:.0f} positions:"

@@ -15,7 +15,8 @@ from transformers.modeling_utils import AttentionInterface
 
 from ..errors import UsageError
 from .anatomy import causal_lm
-from .segments import FlashLayout, Layout, MaskedLayout, Segment, gather, has_flash, to_device, varying
+from .replayed import GradientOf, ReplayedLayers
+from .segments import Extent, FlashLayout, Inputs, Layout, MaskedLayout, Segment, gather, has_flash, to_device, varying
 
 _ARCHITECTURES = {
     f"transformers.models.{name.lower()}.modeling_{name.lower()}.{name}ForCausalLM"
@@ -53,7 +54,7 @@ def why_not_packable(model: Any) -> str | None:
 class PackedDecoder:
     """The model between its embedding and its head."""
 
-    def __init__(self, model: Any, compiled: bool, checkpointing: bool) -> None:
+    def __init__(self, model: Any, compiled: bool, checkpointing: bool, gradient_of: GradientOf) -> None:
         base = causal_lm(model)
         self.config, self.embedding, self.head = base.config, base.model.embed_tokens, base.lm_head
         self._rotary, self._norm = base.model.rotary_emb, base.model.norm
@@ -63,6 +64,18 @@ class PackedDecoder:
         self._layers = [_twin(layer, config) for layer in base.model.layers[: config.num_hidden_layers]]
         self._head_size = self._layers[0].self_attn.head_dim
         self._compiled, self._checkpointing = compiled, checkpointing
+        self._replayed = ReplayedLayers(self._layers, self._inputs_for, self._run_layers, gradient_of)
+        self._replays = False
+
+    def allow_graphs(self, allowed: bool) -> None:
+        """CUDA graphs hold a pass's memory until they are disallowed."""
+        self._replays = allowed and self._compiled and self._has_flash
+        if not self._replays:
+            self._replayed.release()
+
+    @property
+    def _has_flash(self) -> bool:
+        return has_flash(self.head.weight.device, self.head.weight.dtype, self._head_size)
 
     @property
     def window(self) -> int | None:
@@ -75,27 +88,39 @@ class PackedDecoder:
         """About what a token holds at the peak of a forward and backward pass."""
         hidden, mlp, weight = self.config.hidden_size, self.config.intermediate_size, self.head.weight
         heads = self.config.num_attention_heads
-        flash = has_flash(weight.device, weight.dtype, self._head_size)
-        attention = self._head_size * (2 * heads + 4 * self.config.num_key_value_heads if flash else 8 * heads)
+        attention = self._head_size * (
+            2 * heads + 4 * self.config.num_key_value_heads if self._has_flash else 8 * heads
+        )
         layer = attention + (2 * mlp + 2 * hidden if self._compiled else 4 * mlp + 10 * hidden)
         kept = len(self._layers) * (hidden if self._checkpointing else layer)
         return (kept + 3 * layer) * weight.itemsize
 
     def __call__(self, embedded: Tensor, segments: Sequence[Segment], wanted: np.ndarray) -> Tensor:
         """Final hidden states at the places `wanted`, from the embeddings [tokens, hidden] that `segments` cover."""
-        device = embedded.device
-        layout = (FlashLayout if has_flash(device, embedded.dtype, self._head_size) else MaskedLayout)(segments, device)
-        positions = np.concatenate([len(segment.prefix) + np.arange(len(segment.own)) for segment in segments])
-        cos, sin = (varying(x.contiguous(), 1) for x in self._rotary(embedded, to_device(positions[None], device)))
+        read_out = _compiled_steps()[1] if self._compiled else _read_out
+        with _compiler_settings() if self._compiled else contextlib.nullcontext():
+            if self._replays and embedded.requires_grad:
+                hidden = self._replayed(embedded, segments)
+            else:
+                hidden = self._run_layers(embedded, self._inputs_for(embedded, segments, Extent.of(segments)))
+            return read_out(self._norm, varying(hidden, 0), to_device(wanted, embedded.device))
 
-        run_layer, read_out = _compiled_steps() if self._compiled else (_run_layer, _read_out)
+    def _inputs_for(self, embedded: Tensor, segments: Sequence[Segment], extent: Extent) -> Inputs:
+        device = embedded.device
+        positions = np.concatenate([len(segment.prefix) + np.arange(len(segment.own)) for segment in segments])
+        rope = self._rotary(embedded, to_device(np.resize(positions, (1, extent.tokens)), device))
+        cos, sin = (varying(x.contiguous(), 1) for x in rope)
+        return Inputs(
+            cos, sin, FlashLayout(segments, device, extent) if self._has_flash else MaskedLayout(segments, device)
+        )
+
+    def _run_layers(self, hidden: Tensor, inputs: Inputs) -> Tensor:
+        run_layer = _compiled_steps()[0] if self._compiled else _run_layer
         if self._checkpointing and torch.is_grad_enabled():
             run_layer = functools.partial(checkpoint, run_layer, use_reentrant=False, preserve_rng_state=False)
-        hidden = embedded
-        with _compiler_settings() if self._compiled else contextlib.nullcontext():
-            for layer in self._layers:
-                hidden = run_layer(layer, varying(hidden, 0), cos, sin, layout)
-            return read_out(self._norm, varying(hidden, 0), to_device(wanted, device))
+        for layer in self._layers:
+            hidden = run_layer(layer, varying(hidden, 0), *inputs)
+        return hidden
 
 
 def _twin(layer: Any, config: Any) -> Any:

@@ -7,12 +7,13 @@ causal mask is aligned at the last key. So one softmax sees both, and autograd s
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import scaled_dot_product_attention
 
 # torch 2.11 takes fewer KV heads unasked, and has no such argument.
 _GROUPED_QUERIES = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -27,6 +28,31 @@ class Segment:
 
     def keys(self) -> np.ndarray:
         return np.concatenate([np.arange(part.start, part.stop) for part in (self.prefix, self.own)])
+
+
+class Extent(NamedTuple):
+    """Sizes that hold a packed run."""
+
+    tokens: int = 0
+    prefixes: int = 0
+    """The tokens of all segments' prefixes."""
+    segments: int = 0
+    queries: int = 0
+    """Of the longest segment."""
+    keys: int = 0
+
+    @classmethod
+    def of(cls, segments: Sequence[Segment]) -> "Extent":
+        own, prefixes = np.array([(len(segment.own), len(segment.prefix)) for segment in segments]).T
+        return cls(int(own.sum()), int(prefixes.sum()), len(segments), _width(own), _width(own + prefixes))
+
+    @classmethod
+    def covering(cls, segments: Sequence[Segment]) -> "Extent":
+        """Rounded up, with room for the spare tokens as one more segment."""
+        exact = cls.of(segments)._replace(segments=len(segments) + 1)
+        sizes = (max(-(-size // step), 1) * step for size, step in zip(exact, (256, 512, 8, 256, 128), strict=True))
+        rounded = cls(*sizes)
+        return rounded._replace(keys=max(rounded.keys, 256))
 
 
 def to_device(values: np.ndarray, device: torch.device) -> Tensor:
@@ -45,22 +71,23 @@ def varying(tensor: Tensor, *dimensions: int) -> Tensor:
 class FlashLayout:
     """For FlashAttention's variable-length kernels: a GPU, and half precision."""
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+    def __init__(self, segments: Sequence[Segment], device: torch.device, extent: Extent) -> None:
         keys = [segment.keys() for segment in segments]
-        query_counts, key_counts = [len(segment.own) for segment in segments], [len(each) for each in keys]
-        self.keys = to_device(np.concatenate(keys), device)
-        self.query_starts = to_device(np.cumsum([0, *query_counts], dtype=np.int32), device)
-        self.key_starts = to_device(np.cumsum([0, *key_counts], dtype=np.int32), device)
+        # The kernel writes no gradient for spare keys, so they come from a row past the tokens, which is dropped.
+        spare_keys = np.full(extent.tokens + extent.prefixes - sum(map(len, keys)), extent.tokens)
+        self.keys = to_device(np.concatenate([*keys, spare_keys]), device)
+        counts = np.zeros((2, extent.segments + 1), np.int32)
+        counts[:, 1 : len(segments) + 1] = [len(segment.own) for segment in segments], list(map(len, keys))
+        self.query_starts, self.key_starts = (to_device(np.cumsum(x, dtype=np.int32), device) for x in counts)
         # Only its shape is read: as Python ints, these bounds would be compiled in.
-        bounds = (_width(query_counts), _width(key_counts), 0)
-        self.longest = varying(torch.empty(bounds, device=device), 0, 1)
+        self.longest = varying(torch.empty(extent.queries, extent.keys, 0, device=device), 0, 1)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """All are [tokens, heads, size]."""
         return varlen_attn(  # type: ignore[return-value]
             query.contiguous(),
-            gather(key, self.keys),
-            gather(value, self.keys),
+            gather(F.pad(key, (0, 0, 0, 0, 0, 1)), self.keys),
+            gather(F.pad(value, (0, 0, 0, 0, 0, 1)), self.keys),
             self.query_starts,
             self.key_starts,
             self.longest.shape[0],
@@ -92,11 +119,25 @@ class MaskedLayout:
             gather(x, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
             for x, places in ((query, self.queries), (key, self.keys), (value, self.keys))
         )
-        attended = scaled_dot_product_attention(query, key, value, self.visible[:, None], scale=scale)
+        attended = F.scaled_dot_product_attention(query, key, value, self.visible[:, None], scale=scale)
         return attended.transpose(1, 2).flatten(0, 1).index_select(0, self.real)
 
 
 Layout = FlashLayout | MaskedLayout
+
+
+class Inputs(NamedTuple):
+    """What a layer takes besides hidden states."""
+
+    cos: Tensor
+    sin: Tensor
+    layout: Layout
+
+    def fill_from(self, other: "Inputs") -> None:
+        """In place, from inputs of the same extent."""
+        mine, theirs = ((x.cos, x.sin, *vars(x.layout).values()) for x in (self, other))
+        for target, source in zip(mine, theirs, strict=True):
+            target.copy_(source)
 
 
 def has_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch.profiler import record_function
 
@@ -44,6 +45,7 @@ class Engine:
         self._lock = threading.RLock()
         self._reader, self._demand = WeightReader(), Capacity()
         self._runner: Runner | None = None
+        self._identity: tuple[Any, ...] = ()
 
     def generate(
         self,
@@ -101,9 +103,9 @@ class Engine:
             _roll_out(self._runner_for(model, dtype, request), request, transcript)
 
     def _runner_for(self, model: Any, dtype: torch.dtype, request: Request) -> Runner:
-        """The runner is kept until the weights move, or a request wants more than all before it and can have it."""
+        """The runner is kept until the model changes, or a request wants more than all before it and can have it."""
         weights, shape = self._reader.read(model, dtype), anatomy.shape(model)
-        if self._runner and self._runner.weights_identity != weights.identity:
+        if self._runner and self._identity != (weights.identity, shape, anatomy.rope_identity(model)):
             self._runner = None
         demand = self._demand.union(Capacity.wanted_by(request))
         if self._runner and demand == self._demand:
@@ -117,6 +119,7 @@ class Engine:
             torch.cuda.empty_cache()
             rope = anatomy.rope_table(model, capacity.row_pages * custom_ops.PAGE_SIZE, dtype)
             self._runner = Runner(shape, weights, rope, capacity)
+            self._identity = weights.identity, shape, anatomy.rope_identity(model)
         self._demand = demand
         return self._runner
 

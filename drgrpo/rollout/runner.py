@@ -8,8 +8,8 @@ from torch import Tensor
 
 import custom_ops as ops
 
+from .. import graphs
 from ..hf.anatomy import Shape
-from . import graphs
 from .capacity import BATCH_SIZES, Capacity
 from .decoder import Decoder
 from .prefill import Prefiller
@@ -33,8 +33,7 @@ def row_bytes(shape: Shape, dtype: torch.dtype) -> int:
 
 class Runner:
     def __init__(self, shape: Shape, weights: Weights, rope: Tensor, capacity: Capacity) -> None:
-        self.capacity, self.weights_identity = capacity, weights.identity
-        device = rope.device
+        self.capacity, device = capacity, rope.device
         pages = capacity.pages + 1, shape.kv_heads, ops.PAGE_SIZE, shape.head_size
         cache = [(rope.new_empty(pages), rope.new_empty(pages)) for _ in range(shape.layers)]
         self.decoder = Decoder(shape, weights, rope, cache)
@@ -48,8 +47,10 @@ class Runner:
         self._sampling, self._is_eos = zeros(3, dtype=torch.float32), zeros(shape.vocabulary, dtype=torch.bool)
         self._sizes = [*(size for size in BATCH_SIZES if size < capacity.rows), capacity.rows]
         self.prefiller, self._replays = Prefiller(self.decoder, capacity), {}
-        if device.type == "cuda":
-            steps, prefills = {size: functools.partial(self.step, size) for size in self._sizes}, self.prefiller.steps()
+        # The ops' plain PyTorch reads values back to the host, which a graph can't.
+        if ops.has_kernels(device):
+            steps: dict[int, graphs.Step] = {size: functools.partial(self.step, size) for size in self._sizes}
+            prefills = self.prefiller.steps()
             with ops.building_ahead():
                 for step in (*steps.values(), *list(prefills.values())[:1]):
                     step()

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch.profiler import record_function
 
-from ..memory import free_bytes
+from ..memory import free_bytes, peak_bytes
 
 
 class Stopwatch:
@@ -46,9 +46,9 @@ def spare_bytes(device: torch.device) -> float:
 
 
 def peak_memory_gib(device: torch.device) -> float:
-    """Since the process began or the last reset: what PyTorch allocated on a GPU, or else the resident set."""
+    """Since the process began or the last reset: what tensors and graphs took on a GPU, or else the resident set."""
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**30
+        return peak_bytes(device) / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 

@@ -52,12 +52,12 @@ def select_tokens(
     weights = keep * row_weights(
         lengths, _divisor(config), rows=all_rows, tokens=all_tokens, max_length=config.max_completion_length
     )
-    completions, device = rollout.token_lists(), rollout.tokens.device
+    completions, device = rollout.tokens.cpu().numpy(), rollout.tokens.device
     row_of, column_of = (rollout.mask & chosen.to(device)[:, None]).nonzero().T
     return TokenBatch(
         rows=[
-            Row(row // group_size, prompt_ids[row // group_size], completions[row])
-            for row in chosen.nonzero().flatten().tolist()
+            Row(row // group_size, prompt_ids[row // group_size], completions[row, :length])
+            for row, length in zip(chosen.nonzero().flatten().tolist(), lengths[chosen].tolist(), strict=True)
         ],
         advantages=advantages.to(device)[row_of],
         weights=weights.to(device)[row_of],

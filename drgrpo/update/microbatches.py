@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+import numpy as np
+
 
 @dataclass(frozen=True)
 class Row:
@@ -11,7 +13,7 @@ class Row:
 
     group: int
     prompt: Sequence[int]
-    completion: Sequence[int]
+    completion: np.ndarray
 
     @property
     def length(self) -> int:

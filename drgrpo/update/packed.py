@@ -82,22 +82,24 @@ class PackedScorer:
 
 def pack(rows: Sequence[Row]) -> tuple[np.ndarray, list[Segment], np.ndarray]:
     """The ids to read, their segments, and for each completion token the place that predicts it."""
-    ids: list[int] = []
+    pieces: list[Sequence[int] | np.ndarray] = []
     segments: list[Segment] = []
-    predictors: list[int] = []
+    predictors: list[Sequence[int] | np.ndarray] = []
 
-    def append(tokens: Sequence[int], prefix: range = range(0)) -> range:
-        places = range(len(ids), len(ids) + len(tokens))
+    def append(tokens: Sequence[int] | np.ndarray, prefix: range = range(0)) -> range:
+        start = segments[-1].own.stop if segments else 0
+        places = range(start, start + len(tokens))
         if places:
-            ids.extend(tokens)
+            pieces.append(tokens)
             segments.append(Segment(places, prefix))
         return places
 
     for group in groups_of(rows):
         prompt = append(group[0].prompt)
         for row in group:
-            predictors += [prompt[-1], *append(row.completion[:-1], prompt)]
+            own = append(row.completion[:-1], prompt)
+            predictors += [prompt[-1]], np.arange(own.start, own.stop)
     if len(segments) == 1:
         # A size of 1 would be compiled apart. Nothing reads this token.
-        append(ids[:1])
-    return np.array(ids, dtype=np.int64), segments, np.array(predictors, dtype=np.int64)
+        append(pieces[0][:1])
+    return np.concatenate(pieces, dtype=np.int64), segments, np.concatenate(predictors, dtype=np.int64)

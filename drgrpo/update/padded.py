@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -52,7 +53,7 @@ class PaddedScorer:
 
     def _score(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
         # Padding on the right moves no position, and no real token attends to it.
-        ids = pad_sequence([torch.tensor([*row.prompt, *row.completion]) for row in rows], batch_first=True)
+        ids = pad_sequence([torch.from_numpy(np.append(row.prompt, row.completion)) for row in rows], batch_first=True)
         columns = torch.arange(ids.shape[1])
         real = columns < torch.tensor([[row.length] for row in rows])
         row_of, column_of = (real & (columns >= torch.tensor([[len(row.prompt)] for row in rows]))).nonzero().T

@@ -30,6 +30,8 @@ _SMALL_MEMORY = 2 << 30
 # Not taken from free memory, because the order of a sum decides its last bits and a resumed run must repeat them.
 _CPU_MEMORY = 3 << 30
 _USABLE_SHARE = 0.85
+# CUDA graphs keep a pass's memory through the rollouts too, and the engine may take half of what seems free.
+_GRAPH_SHARE = 1 / 3
 
 
 class Policy:
@@ -49,7 +51,7 @@ class Policy:
         compiled = self._device.type == "cuda" if config.compile_layers is None else config.compile_layers
         if compiled and self._device.type == "cuda" and triton_or_torch(self._device) == "torch":
             compiled = False
-        decoder = PackedDecoder(model, compiled, config.gradient_checkpointing)
+        decoder = PackedDecoder(model, compiled, config.gradient_checkpointing, optimizer.gradient_of)
         self._packed = PackedScorer(decoder, config.temperature, optimizer)
 
     def score(self, rows: Sequence[Row]) -> Scores:
@@ -80,7 +82,7 @@ class Policy:
             reset()
             start = 0
             try:
-                for part in split(rows, self._token_budget(scorer), scorer.cost):
+                for part in split(rows, self._plan(scorer), scorer.cost):
                     span = slice(start, start + sum(len(row.completion) for row in part))
                     logprobs[span], entropy[span] = run(scorer, part, start)
                     start = span.stop
@@ -107,14 +109,19 @@ class Policy:
             return self._padded
         return self._packed
 
-    def _token_budget(self, scorer: Scorer) -> int:
+    def _plan(self, scorer: Scorer) -> int:
+        """The tokens of a micro-batch. Also decides whether there is memory to spare for graphs."""
+        free = free_bytes(self._device) if self._device.type == "cuda" else 0
         if self._budget is not None:
             budget = self._budget
         elif self._device.type == "cuda":
             useful = max(_ENOUGH_TOKENS, scorer.tokens_within(_SMALL_MEMORY))
-            budget = min(useful, scorer.tokens_within(int(free_bytes(self._device) * _USABLE_SHARE)))
+            budget = min(useful, scorer.tokens_within(int(free * _USABLE_SHARE)))
         else:
             budget = scorer.tokens_within(_CPU_MEMORY)
+        if self._packed:
+            is_ample = self._ceiling is None and budget <= scorer.tokens_within(int(free * _GRAPH_SHARE))
+            self._packed.decoder.allow_graphs(is_ample and scorer is self._packed)
         return budget if self._ceiling is None else min(budget, self._ceiling)
 
 

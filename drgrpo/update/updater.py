@@ -34,7 +34,7 @@ class Updater:
         self._config, self._world = config, world
         epsilon_high = config.epsilon if config.epsilon_high is None else config.epsilon_high
         self._objective = Objective(config.epsilon, epsilon_high, config.beta, config.importance_cap)
-        self.optimizer = MasterOptimizer(self.model, _working_dtype(config, self.model.device), config, world)
+        self.optimizer = MasterOptimizer(self.model, working_dtype(config, self.model.device), config, world)
         self._policy = self._reference = Policy(self.model, config, self.optimizer)
         if config.beta and not has_adapter(self.model):
             self._reference = Policy(copy.deepcopy(self.model).requires_grad_(False), config, self.optimizer)
@@ -128,7 +128,7 @@ class Updater:
             tally.mean(key, values, batch.tokens_on_all_ranks)
 
 
-def _working_dtype(config: Config, device: torch.device) -> torch.dtype:
+def working_dtype(config: Config, device: torch.device) -> torch.dtype:
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
     has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -8,7 +8,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import drgrpo
 from custom_ops import backends
-from drgrpo.rollout import StockEngine, graphs, prefill, runner
+from drgrpo import graphs
+from drgrpo.rollout import StockEngine, prefill, runner
 from tests.custom_ops.test_sampling import assert_drawn_from, exact_distribution
 from tests.models import EOS, FAMILIES, PAD, tiny_model
 
@@ -186,6 +187,22 @@ def test_weights_are_never_stale_and_an_update_needs_no_new_runner(device):
     assert first.decoder.weights.head.data_ptr() == model.lm_head.weight.data_ptr()
     model.load_state_dict(tiny_model("qwen3", device=device, seed=1).state_dict(), assign=True)
     assert_scored_alike(model, PROMPTS, engine.generate(PROMPTS, max_new_tokens=6))
+
+
+def test_a_change_of_rope_between_calls_is_seen():
+    model = tiny_model()
+    engine = drgrpo.Engine(model)
+    engine.generate(PROMPTS, max_new_tokens=2)
+    model.model.rotary_emb.inv_freq.div_(4)
+    assert_scored_alike(model, PROMPTS, engine.generate(PROMPTS, max_new_tokens=2))
+
+
+@pytest.mark.gpu
+def test_a_gpu_without_the_kernels_rolls_out_in_plain_pytorch(monkeypatch):
+    monkeypatch.setattr(backends, "why_unusable", lambda *_: "this card is too old")
+    model = tiny_model(device="cuda")
+    with pytest.warns(drgrpo.SlowPathWarning, match="too old"):
+        assert_scored_alike(model, PROMPTS, drgrpo.Engine(model).generate(PROMPTS, max_new_tokens=6, top_p=0.9))
 
 
 @pytest.mark.filterwarnings("error:.*transformers' loop")

@@ -12,10 +12,12 @@ from torch.nn.functional import scaled_dot_product_attention
 def _attend(query, key, value, query_starts, key_starts, most_queries, most_keys, is_causal, scale):
     assert is_causal and query_starts.dtype == key_starts.dtype == torch.int32
     assert query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
-    assert (query_starts[-1], key_starts[-1]) == (len(query), len(key))
+    assert query_starts[-1] == len(query) and key_starts[-1] <= len(key)
     assert query_starts.diff().max() <= most_queries and key_starts.diff().max() <= most_keys
     pieces = []
     for queries, keys in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True):
+        if queries[0] == queries[1]:
+            continue
         q, k, v = (x[slice(*span)].transpose(0, 1) for x, span in ((query, queries), (key, keys), (value, keys)))
         visible = causal_lower_right(q.shape[1], k.shape[1])._materialize()
         pieces.append(scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True).transpose(0, 1))
@@ -31,7 +33,11 @@ def _forward(query, key, value, *rest, scale=None, **_):
 def _backward(slopes, query, key, value, _attended, _logsumexp, *rest, scale=None, **_):
     *extents, _dropout, is_causal, _seed, _offset = rest
     _, pull_back = torch.func.vjp(lambda *inputs: _attend(*inputs, *extents, is_causal, scale), query, key, value)
-    return tuple(gradient.contiguous() for gradient in pull_back(slopes))
+    gradients = tuple(gradient.contiguous() for gradient in pull_back(slopes))
+    for gradient in gradients[1:]:
+        # The kernel leaves these as it finds them.
+        gradient[extents[1][-1] :] = torch.nan
+    return gradients
 
 
 @contextlib.contextmanager

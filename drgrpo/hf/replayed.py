@@ -1,0 +1,145 @@
+"""The packed layers' forward and backward passes, replayed as CUDA graphs.
+
+A layer is some sixty kernels, which a fast GPU runs in less time than the host takes to launch them. A graph fixes
+every size, so the tokens are rounded up to a multiple of 256, and the other sizes to the largest seen so far.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .. import graphs
+from .segments import Extent, Inputs, Segment
+
+GradientOf = Callable[[Tensor], Tensor | None]
+"""The float32 sum that a weight's gradient is added to."""
+
+
+class Recording(NamedTuple):
+    pool: graphs.Pool
+    inputs: Inputs
+    carrier: Tensor
+    """Each pass reads its argument here, and leaves its result in its place."""
+    forward: graphs.Step
+    backward: graphs.Step
+
+
+class ReplayedLayers:
+    """Gives the result of `run_layers`, with rows to spare. Its backward pass must come before the next call."""
+
+    def __init__(
+        self,
+        layers: Sequence[nn.Module],
+        inputs_for: Callable[[Tensor, Sequence[Segment], Extent], Inputs],
+        run_layers: Callable[[Tensor, Inputs], Tensor],
+        gradient_of: GradientOf,
+    ) -> None:
+        self._inputs_for, self._run_layers, self._gradient_of = inputs_for, run_layers, gradient_of
+        self._tables = [module._parameters for layer in layers for module in layer.modules() if module._parameters]
+        self._largest, self._identity = Extent(), list[tuple[int, bool]]()
+        self._recordings: dict[int, Recording] = {}
+
+    def __call__(self, embedded: Tensor, segments: Sequence[Segment]) -> Tensor:
+        needed, weights = Extent.covering(segments), self._weights()
+        if spare := range(len(embedded), needed.tokens):
+            embedded, segments = F.pad(embedded, (0, 0, 0, len(spare))), [*segments, Segment(spare)]
+        largest = Extent(*map(max, self._largest, needed))
+        identity = [(weight.data_ptr(), weight.requires_grad) for weight in weights]
+        inputs = self._inputs_for(embedded, segments, largest._replace(tokens=needed.tokens))
+        is_known = (largest, identity) == (self._largest, self._identity)
+        if is_known and (recording := self._recording_for(embedded, segments, inputs)):
+            recording.inputs.fill_from(inputs)
+            return _Replay.apply(embedded, recording)
+        # What is new runs once as it is, since nothing can be compiled or tuned while recording.
+        self._largest, self._identity = largest, identity
+        self.release()
+        return self._run_layers(embedded, inputs)
+
+    def release(self) -> None:
+        self._recordings = {}
+
+    def _recording_for(self, embedded: Tensor, segments: Sequence[Segment], inputs: Inputs) -> Recording | None:
+        """None if these inputs have yet to be compiled."""
+        tokens, most = len(embedded), self._largest.tokens
+        if tokens in self._recordings:
+            return self._recordings[tokens]
+        try:
+            with torch.compiler.set_stance("fail_on_recompile"), torch.cuda.device_of(embedded):
+                if not self._recordings:
+                    torch.cuda.empty_cache()
+                    carrier, widest = (
+                        embedded.new_empty(most, embedded.shape[1]),
+                        self._inputs_for(embedded, segments, self._largest),
+                    )
+                    self._recordings[most] = self._record(graphs.Pool(), widest, carrier)
+                if tokens < most:
+                    first = self._recordings[most]
+                    self._recordings[tokens] = self._record(first.pool, inputs, first.carrier[:tokens])
+        except RuntimeError as error:
+            if "fail_on_recompile" not in str(error):
+                raise
+        return self._recordings.get(tokens)
+
+    def _weights(self) -> list[nn.Parameter]:
+        return [weight for table in self._tables for weight in table.values() if weight is not None]
+
+    def _record(self, pool: graphs.Pool, inputs: Inputs, carrier: Tensor) -> Recording:
+        trained = [weight for weight in dict.fromkeys(self._weights()) if weight.requires_grad]
+        aliases, ends = {weight: nn.Parameter(weight.detach()) for weight in trained}, list[Tensor]()
+
+        @self._using(aliases)
+        def forward() -> None:
+            source = carrier.clone().requires_grad_()
+            # Not a leaf, like the input of every other layer.
+            ends[:] = source, self._run_layers(source.clone(), inputs)
+            carrier.copy_(ends[1].detach())
+
+        @self._using(aliases)
+        def backward() -> None:
+            leaves = [ends[0], *aliases.values()]
+            slopes, *gradients = torch.autograd.grad(ends.pop(), leaves, carrier.clone(), allow_unused=True)
+            carrier.copy_(slopes)
+            for total, gradient in zip(map(self._gradient_of, trained), gradients, strict=True):
+                if total is not None and gradient is not None:
+                    total.add_(gradient)
+
+        replay_forward, replay_backward = pool.record(forward), pool.record(backward)
+
+        def add_gradients() -> None:
+            replay_backward()
+            # The optimizer keeps track of the sums that have been asked for.
+            for weight in trained:
+                self._gradient_of(weight)
+
+        return Recording(pool, inputs, carrier, replay_forward, add_gradients)
+
+    @contextlib.contextmanager
+    def _using(self, aliases: dict[nn.Parameter, nn.Parameter]) -> Iterator[None]:
+        """Autograd may still tie a weight to the stream of an earlier pass, for which a recording must not wait."""
+        swaps = [(table, name, x) for table in self._tables for name, x in table.items() if x in aliases]
+        try:
+            for table, name, weight in swaps:
+                table[name] = aliases[weight]
+            yield
+        finally:
+            for table, name, weight in swaps:
+                table[name] = weight
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, embedded: Tensor, recording: Recording) -> Tensor:
+        ctx.recording = recording
+        recording.carrier.copy_(embedded)
+        recording.forward()
+        return recording.carrier.clone()
+
+    @staticmethod
+    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor, None]:
+        ctx.recording.carrier.copy_(slopes)
+        ctx.recording.backward()
+        return ctx.recording.carrier.clone(), None

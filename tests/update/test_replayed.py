@@ -1,0 +1,78 @@
+"""The layers' passes as CUDA graphs. On a CPU a recording is the step itself, which leaves the padding to be tested."""
+
+import contextlib
+
+import pytest
+import torch
+
+from drgrpo import graphs
+from drgrpo.hf import packed
+from drgrpo.memory import peak_bytes
+from drgrpo.update import policy
+from tests.update.flash import flash_on_the_cpu
+from tests.update.helpers import distance, gradients, make_updater, saved_batch, small_model
+
+# In micro-batches of 600 tokens these need several sizes, and the second outgrows the first.
+SHAPES = [
+    {"prompt_lengths": [30, 7], "lengths": [[200, 90], [2, 1]], "rewards": [[1.0, 0.0]] * 2},
+    {"prompt_lengths": [140, 9, 57], "lengths": [[300, 150], [130, 3], [100, 101]], "rewards": [[1.0, 0.0]] * 3},
+    {},
+]
+
+
+@pytest.fixture
+def replays(device, monkeypatch):
+    """Has an entry for each replay."""
+    torch._dynamo.reset()
+    seen, pool = [], graphs.Pool
+
+    class CountingPool:
+        def __init__(self):
+            self._record = pool().record if device.type == "cuda" else torch.enable_grad()
+
+        def record(self, step):
+            replay = self._record(step)
+            return lambda: seen.append(step.__name__) or replay()
+
+    monkeypatch.setattr(graphs, "Pool", CountingPool)
+    if device.type == "cpu":
+        monkeypatch.setattr(packed, "_compiled_steps", lambda: (packed._run_layer, packed._read_out))
+        monkeypatch.setattr(
+            packed.PackedDecoder, "allow_graphs", lambda self, _: setattr(self, "_replays", self._compiled)
+        )
+    with flash_on_the_cpu() if device.type == "cpu" else contextlib.nullcontext():
+        yield seen
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"lora_rank": 4, "beta": 0.1, "gradient_checkpointing": True}], ids=["full", "lora"]
+)
+def test_replays_give_the_gradient_of_a_plain_pass(device, replays, settings):
+    def model():
+        return small_model(device=device, pad_token_id=None)
+
+    settings = settings | {"micro_batch_tokens": 600, "dtype": "bfloat16" if device.type == "cuda" else "float32"}
+    replayed, plain = (make_updater(model(), compile_layers=on, **settings) for on in (True, False))
+    for shape in [*SHAPES, *SHAPES]:
+        batch, before = saved_batch(model(), **shape), len(replays)
+        batch.step(replayed, 1e-2), batch.step(plain)
+        assert distance(gradients(replayed), gradients(plain)) < (0.1 if device.type == "cuda" else 1e-4)
+        # The graphs must read the weights as they are after that step.
+        with torch.no_grad():
+            for name, master in plain.optimizer.masters.items():
+                master.copy_(replayed.optimizer.masters[name])
+        plain.optimizer.publish()
+    assert replays[before:] == ["forward", "backward"] and len(replays) >= 10
+
+
+@pytest.mark.gpu
+def test_graphs_count_as_memory_and_are_given_up_when_it_is_short(monkeypatch):
+    device, model = torch.device("cuda"), small_model(device="cuda")
+    updater, batch = make_updater(model, dtype="bfloat16", compile_layers=True), saved_batch(model)
+    others = graphs.pooled_bytes(device)
+    batch.step(updater), batch.step(updater)
+    torch.cuda.reset_peak_memory_stats()
+    assert graphs.pooled_bytes(device) > others and peak_bytes(device) > torch.cuda.max_memory_allocated()
+    monkeypatch.setattr(policy, "free_bytes", lambda _: 1 << 30)
+    batch.step(updater)
+    assert graphs.pooled_bytes(device) <= others
