@@ -15,16 +15,28 @@ from transformers.modeling_utils import AttentionInterface
 
 from ..errors import UsageError
 from .anatomy import causal_lm
-from .replayed import GradientOf, ReplayedLayers
-from .segments import Extent, FlashLayout, Inputs, Layout, MaskedLayout, Segment, gather, has_flash, to_device, varying
+from .replayed import ReplayedLayers, Sums
+from .segments import (
+    Extent,
+    FlashLayout,
+    Inputs,
+    Layout,
+    MaskedLayout,
+    Segment,
+    gather,
+    has_flash,
+    runs,
+    to_device,
+    varying,
+)
 
 _ARCHITECTURES = {
     f"transformers.models.{name.lower()}.modeling_{name.lower()}.{name}ForCausalLM"
     for name in ("Llama", "Mistral", "Qwen2", "Qwen3")
 }
 _ATTENTION_NAME = "drgrpo_packed"
-# Inductor decides on this fusion by the number of tokens, and compiles again when that crosses its threshold.
-_INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
+# Inductor would fuse a norm's two gradients only past some number of tokens, and compile again there.
+_INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction_non_strict_mode": True}
 
 
 def decoder_blocks(model: nn.Module) -> list[nn.Module]:
@@ -54,7 +66,7 @@ def why_not_packable(model: Any) -> str | None:
 class PackedDecoder:
     """The model between its embedding and its head."""
 
-    def __init__(self, model: Any, compiled: bool, checkpointing: bool, gradient_of: GradientOf) -> None:
+    def __init__(self, model: Any, compiled: bool, checkpointing: bool, sums: Sums) -> None:
         base = causal_lm(model)
         self.config, self.embedding, self.head = base.config, base.model.embed_tokens, base.lm_head
         self._rotary, self._norm = base.model.rotary_emb, base.model.norm
@@ -64,7 +76,7 @@ class PackedDecoder:
         self._layers = [_twin(layer, config) for layer in base.model.layers[: config.num_hidden_layers]]
         self._head_size = self._layers[0].self_attn.head_dim
         self._compiled, self._checkpointing = compiled, checkpointing
-        self._replayed = ReplayedLayers(self._layers, self._inputs_for, self._run_layers, gradient_of)
+        self._replayed = ReplayedLayers(self._layers, self._inputs_for, self._run_layers, sums)
         self._replays = False
 
     def allow_graphs(self, allowed: bool) -> None:
@@ -107,7 +119,7 @@ class PackedDecoder:
 
     def _inputs_for(self, embedded: Tensor, segments: Sequence[Segment], extent: Extent) -> Inputs:
         device = embedded.device
-        positions = np.concatenate([len(segment.prefix) + np.arange(len(segment.own)) for segment in segments])
+        positions = runs([range(len(each.prefix), len(each.prefix) + len(each.own)) for each in segments])
         rope = self._rotary(embedded, to_device(np.resize(positions, (1, extent.tokens)), device))
         cos, sin = (varying(x.contiguous(), 1) for x in rope)
         return Inputs(

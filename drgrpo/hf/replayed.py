@@ -6,7 +6,7 @@ every size, so the tokens are rounded up to a multiple of 256, and the other siz
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +15,13 @@ from torch import Tensor, nn
 from .. import graphs
 from .segments import Extent, Inputs, Segment
 
-GradientOf = Callable[[Tensor], Tensor | None]
-"""The float32 sum that a weight's gradient is added to."""
+
+class Sums(Protocol):
+    """The float32 sums that weights' gradients are added to."""
+
+    def gradient_of(self, weight: Tensor) -> Tensor | None: ...
+
+    def is_untouched(self, weight: Tensor) -> bool: ...
 
 
 class Recording(NamedTuple):
@@ -36,9 +41,9 @@ class ReplayedLayers:
         layers: Sequence[nn.Module],
         inputs_for: Callable[[Tensor, Sequence[Segment], Extent], Inputs],
         run_layers: Callable[[Tensor, Inputs], Tensor],
-        gradient_of: GradientOf,
+        sums: Sums,
     ) -> None:
-        self._inputs_for, self._run_layers, self._gradient_of = inputs_for, run_layers, gradient_of
+        self._inputs_for, self._run_layers, self._sums = inputs_for, run_layers, sums
         self._tables = [module._parameters for layer in layers for module in layer.modules() if module._parameters]
         self._largest, self._identity = Extent(), list[tuple[int, bool]]()
         self._recordings: dict[int, Recording] = {}
@@ -89,33 +94,45 @@ class ReplayedLayers:
 
     def _record(self, pool: graphs.Pool, inputs: Inputs, carrier: Tensor) -> Recording:
         trained = [weight for weight in dict.fromkeys(self._weights()) if weight.requires_grad]
-        aliases, ends = {weight: nn.Parameter(weight.detach()) for weight in trained}, list[Tensor]()
+        aliases = {weight: nn.Parameter(weight.detach()) for weight in trained}
+        # What one step hands to the next. It is let go once all are recorded, so that other sizes reuse its memory.
+        handed: list[Tensor] = []
 
         @self._using(aliases)
         def forward() -> None:
             source = carrier.clone().requires_grad_()
             # Not a leaf, like the input of every other layer.
-            ends[:] = source, self._run_layers(source.clone(), inputs)
-            carrier.copy_(ends[1].detach())
+            handed[:] = source, self._run_layers(source.clone(), inputs)
+            carrier.copy_(handed[1].detach())
 
         @self._using(aliases)
         def backward() -> None:
-            leaves = [ends[0], *aliases.values()]
-            slopes, *gradients = torch.autograd.grad(ends.pop(), leaves, carrier.clone(), allow_unused=True)
+            leaves = [handed[0], *aliases.values()]
+            slopes, *handed[:] = torch.autograd.grad(handed.pop(), leaves, carrier.clone(), materialize_grads=True)
             carrier.copy_(slopes)
-            for total, gradient in zip(map(self._gradient_of, trained), gradients, strict=True):
-                if total is not None and gradient is not None:
-                    total.add_(gradient)
 
-        replay_forward, replay_backward = pool.record(forward), pool.record(backward)
+        def copy_gradients() -> None:
+            if totals:
+                torch._foreach_copy_(totals, handed)
 
         def add_gradients() -> None:
-            replay_backward()
-            # The optimizer keeps track of the sums that have been asked for.
-            for weight in trained:
-                self._gradient_of(weight)
+            for total, gradient in zip(totals, handed, strict=True):
+                total.add_(gradient)
 
-        return Recording(pool, inputs, carrier, replay_forward, add_gradients)
+        totals = cast(list[Tensor], [self._sums.gradient_of(weight) for weight in trained])
+        replay_forward, replay_backward, copy, add = map(
+            pool.record, (forward, backward, copy_gradients, add_gradients)
+        )
+        handed.clear()
+
+        def differentiate() -> None:
+            replay_backward()
+            # Across dtypes, copies share a launch and additions do not.
+            copy() if all(map(self._sums.is_untouched, trained)) else add()
+            for weight in trained:
+                self._sums.gradient_of(weight)
+
+        return Recording(pool, inputs, carrier, replay_forward, differentiate)
 
     @contextlib.contextmanager
     def _using(self, aliases: dict[nn.Parameter, nn.Parameter]) -> Iterator[None]:

@@ -27,7 +27,13 @@ class Segment:
     """The places of the tokens that come before it."""
 
     def keys(self) -> np.ndarray:
-        return np.concatenate([np.arange(part.start, part.stop) for part in (self.prefix, self.own)])
+        return runs([self.prefix, self.own])
+
+
+def runs(ranges: Sequence[range]) -> np.ndarray:
+    """Their numbers, one range after another."""
+    starts, counts = np.array([(each.start, len(each)) for each in ranges]).T
+    return np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
 
 
 class Extent(NamedTuple):
@@ -72,12 +78,12 @@ class FlashLayout:
     """For FlashAttention's variable-length kernels: a GPU, and half precision."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device, extent: Extent) -> None:
-        keys = [segment.keys() for segment in segments]
+        keys = runs([part for segment in segments for part in (segment.prefix, segment.own)])
         # The kernel writes no gradient for spare keys, so they come from a row past the tokens, which is dropped.
-        spare_keys = np.full(extent.tokens + extent.prefixes - sum(map(len, keys)), extent.tokens)
-        self.keys = to_device(np.concatenate([*keys, spare_keys]), device)
+        spare_keys = np.full(extent.tokens + extent.prefixes - len(keys), extent.tokens)
+        self.keys = to_device(np.concatenate([keys, spare_keys]), device)
         counts = np.zeros((2, extent.segments + 1), np.int32)
-        counts[:, 1 : len(segments) + 1] = [len(segment.own) for segment in segments], list(map(len, keys))
+        counts.T[1 : len(segments) + 1] = [(len(each.own), len(each.prefix) + len(each.own)) for each in segments]
         self.query_starts, self.key_starts = (to_device(np.cumsum(x, dtype=np.int32), device) for x in counts)
         # Only its shape is read: as Python ints, these bounds would be compiled in.
         self.longest = varying(torch.empty(extent.queries, extent.keys, 0, device=device), 0, 1)

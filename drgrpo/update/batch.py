@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,18 +54,23 @@ def select_tokens(
         lengths, _divisor(config), rows=all_rows, tokens=all_tokens, max_length=config.max_completion_length
     )
     completions, device = rollout.tokens.cpu().numpy(), rollout.tokens.device
-    row_of, column_of = (rollout.mask & chosen.to(device)[:, None]).nonzero().T
+    rows, kept = chosen.nonzero().flatten().numpy(), lengths[chosen].numpy()
+    places = np.flatnonzero(np.arange(completions.shape[1]) < (lengths * chosen).numpy()[:, None])
     return TokenBatch(
         rows=[
             Row(row // group_size, prompt_ids[row // group_size], completions[row, :length])
-            for row, length in zip(chosen.nonzero().flatten().tolist(), lengths[chosen].tolist(), strict=True)
+            for row, length in zip(rows.tolist(), kept.tolist(), strict=True)
         ],
-        advantages=advantages.to(device)[row_of],
-        weights=weights.to(device)[row_of],
-        sampled=rollout.logprobs[row_of, column_of],
+        advantages=_for_each_token(advantages[chosen], kept, device),
+        weights=_for_each_token(weights[chosen], kept, device),
+        sampled=rollout.logprobs.take(torch.from_numpy(places).to(device, non_blocking=True)),
         tokens_on_all_ranks=scored,
         teaches=all_useful > 0,
     )
+
+
+def _for_each_token(values: Tensor, lengths: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(values.detach().numpy().repeat(lengths)).to(device, non_blocking=True)
 
 
 def _divisor(config: Config) -> Divisor:

@@ -56,6 +56,10 @@ class MasterOptimizer:
         self._nonzero.add(weight)
         return self._gradients.get(weight)
 
+    def is_untouched(self, weight: Tensor) -> bool:
+        """Whether its sum is sure to be 0 still."""
+        return weight not in self._nonzero
+
     def state_of(self, name: str) -> dict[str, Tensor]:
         """AdamW's step and moments for a master. Empty if another rank holds them."""
         return self._local.state.get(self.masters[name], {})
@@ -72,6 +76,8 @@ class MasterOptimizer:
         """Move what autograd left on low-precision weights to the float32 sums."""
         sums, firsts = [], []
         for weight, master in self._master_of.items():
+            if weight is master:
+                self._nonzero.add(weight)
             if weight is master or weight.grad is None:
                 continue
             if weight in self._nonzero:

@@ -10,7 +10,7 @@ from torch.profiler import record_function
 from custom_ops import logprob
 
 from ..hf.packed import PackedDecoder
-from ..hf.segments import Segment, to_device
+from ..hf.segments import Segment, runs, to_device
 from .microbatches import Row, groups_of, packed_tokens
 from .optimizer import MasterOptimizer
 from .padded import LossOf
@@ -84,7 +84,7 @@ def pack(rows: Sequence[Row]) -> tuple[np.ndarray, list[Segment], np.ndarray]:
     """The ids to read, their segments, and for each completion token the place that predicts it."""
     pieces: list[Sequence[int] | np.ndarray] = []
     segments: list[Segment] = []
-    predictors: list[Sequence[int] | np.ndarray] = []
+    predictors: list[range] = []
 
     def append(tokens: Sequence[int] | np.ndarray, prefix: range = range(0)) -> range:
         start = segments[-1].own.stop if segments else 0
@@ -97,9 +97,8 @@ def pack(rows: Sequence[Row]) -> tuple[np.ndarray, list[Segment], np.ndarray]:
     for group in groups_of(rows):
         prompt = append(group[0].prompt)
         for row in group:
-            own = append(row.completion[:-1], prompt)
-            predictors += [prompt[-1]], np.arange(own.start, own.stop)
+            predictors += prompt[-1:], append(row.completion[:-1], prompt)
     if len(segments) == 1:
         # A size of 1 would be compiled apart. Nothing reads this token.
         append(pieces[0][:1])
-    return np.concatenate(pieces, dtype=np.int64), segments, np.concatenate(predictors, dtype=np.int64)
+    return np.concatenate(pieces, dtype=np.int64), segments, runs(predictors)

@@ -51,7 +51,7 @@ class Policy:
         compiled = self._device.type == "cuda" if config.compile_layers is None else config.compile_layers
         if compiled and self._device.type == "cuda" and triton_or_torch(self._device) == "torch":
             compiled = False
-        decoder = PackedDecoder(model, compiled, config.gradient_checkpointing, optimizer.gradient_of)
+        decoder = PackedDecoder(model, compiled, config.gradient_checkpointing, optimizer)
         self._packed = PackedScorer(decoder, config.temperature, optimizer)
 
     def score(self, rows: Sequence[Row]) -> Scores:

@@ -46,7 +46,8 @@ def test_each_token_is_predicted_from_exactly_what_precedes_it(shape):
 
 @pytest.mark.parametrize(("fraction", "expected"), [(1.0, 50 + 20 - 12), (0.25, 20 - 12)])
 def test_free_memory_counts_the_cache_and_respects_the_cap(monkeypatch, fraction, expected):
-    answers = {"mem_get_info": (50, 80), "memory_reserved": 20, "memory_allocated": 12}
+    statistics = {"reserved_bytes": {"all": {"current": 20}}, "allocated_bytes": {"all": {"current": 12}}}
+    answers = {"mem_get_info": (50, 80), "memory_stats_as_nested_dict": statistics}
     for name, answer in (answers | {"get_per_process_memory_fraction": fraction}).items():
         monkeypatch.setattr(torch.cuda, name, lambda _, answer=answer: answer)
     assert free_bytes(torch.device("cuda", 0)) == expected

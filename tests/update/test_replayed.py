@@ -62,7 +62,7 @@ def test_replays_give_the_gradient_of_a_plain_pass(device, replays, settings):
             for name, master in plain.optimizer.masters.items():
                 master.copy_(replayed.optimizer.masters[name])
         plain.optimizer.publish()
-    assert replays[before:] == ["forward", "backward"] and len(replays) >= 10
+    assert replays[before:-1] == ["forward", "backward"] and {"copy_gradients", "add_gradients"} < set(replays)
 
 
 @pytest.mark.gpu
