@@ -5,6 +5,7 @@ from collections import Counter
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
+import custom_ops
 import drgrpo
 from drgrpo import graphs
 from drgrpo.rollout.runner import Runner
@@ -20,7 +21,9 @@ def test_the_step_compiles_whole_and_gives_the_same_rollout(device, monkeypatch)
     expected = roll_out()
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(Runner, "step", torch.compile(Runner.step, backend=counter, fullgraph=True))
-    monkeypatch.setattr(graphs, "capture", lambda *_: {})
+    # On either device the engine takes a GPU's path, and calls the steps in the place of their graphs.
+    monkeypatch.setattr(custom_ops, "has_kernels", lambda _: True)
+    monkeypatch.setattr(graphs, "capture", lambda steps: steps)
     found = roll_out()
 
     assert torch.equal(found.tokens, expected.tokens)
