@@ -10,7 +10,9 @@ from transformers.activations import SiLUActivation
 
 from . import wrappers
 
-_FAMILIES = {f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen2", "Qwen3")}
+_FAMILIES = ("Qwen2", "Qwen3", "Llama", "Mistral")
+_CAUSAL_LMS = {f"{family}ForCausalLM" for family in _FAMILIES}
+FAMILY_NAMES = f"{', '.join(_FAMILIES[:-1])} and {_FAMILIES[-1]}"
 _PLAIN_MODULES = {
     nn.Linear,
     nn.Embedding,
@@ -59,6 +61,18 @@ def causal_lm(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def is_of_a_known_family(model: Any) -> bool:
+    """Not a subclass or remote code of the same name, which may compute something else."""
+    kind = type(causal_lm(model))
+    return kind.__module__.startswith("transformers.") and kind.__name__ in _CAUSAL_LMS
+
+
+def window(config: Any) -> int | None:
+    """The longest sequence that no sliding window cuts, if there is a window."""
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    return getattr(config, "sliding_window", None) if slides else None
+
+
 def shape(model: Any) -> Shape:
     model = causal_lm(model)
     config, attention = model.config, model.model.layers[0].self_attn
@@ -71,7 +85,7 @@ def shape(model: Any) -> Shape:
         kv_heads=config.num_key_value_heads,
         head_size=attention.head_dim,
         scale=attention.scaling,
-        eps=config.rms_norm_eps,
+        eps=model.model.norm.variance_epsilon,
     )
 
 
@@ -136,17 +150,15 @@ def why_not_plain(model: Any, total_length: int) -> str | None:
     if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
         return "the model has a learned prompt"
     model = causal_lm(model)
-    if type(model).__name__ not in _FAMILIES or not type(model).__module__.startswith("transformers."):
-        return f"only Qwen2, Qwen3, Llama and Mistral are fused, and this is a {type(model).__name__}"
+    if not is_of_a_known_family(model):
+        return f"only {FAMILY_NAMES} are fused, and this is a {type(model).__name__}"
     config = model.config
     if config.hidden_act != "silu":
         return f"its activation is {config.hidden_act}, not silu"
     if not getattr(config, "is_causal", True):
         return "its attention is not causal"
-    window = getattr(config, "sliding_window", None)
-    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    if window and slides and total_length > window:
-        return f"the tokens outrun its sliding window of {window}"
+    if total_length > (window(config) or math.inf):
+        return f"the tokens outrun its sliding window of {window(config)}"
     if total_length > _fixed_rope_length(model):
         return f"its RoPE changes past {_fixed_rope_length(model)} tokens"
     modules = dict(model.named_modules())
@@ -155,6 +167,10 @@ def why_not_plain(model: Any, total_length: int) -> str | None:
     for name, module in modules.items():
         if reason := _why_not_stock(module, name):
             return f"{name or 'the model'} {reason}"
+    if len({layer.self_attn.scaling for layer in _layers(model)}) > 1:
+        return "its layers differ in their attention's scale"
+    if len({vars(module).get("variance_epsilon") for module in modules.values()} - {None}) > 1:
+        return "its norms differ in their epsilon"
     if vocabulary(model) != len(model.lm_head.weight) or model.lm_head.bias is not None:
         return "its head has a bias, or another size than its embedding"
     return None

@@ -18,6 +18,7 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 import custom_ops
 
 from ..errors import UsageError
+from .anatomy import FAMILY_NAMES
 from .cache import ReusableLayer
 from .switch import NAME, is_on
 
@@ -138,7 +139,7 @@ def implementation_for(model: Any) -> str:
             f'attn_implementation="{NAME}" can\'t run {architecture}: SDPA does not express its attention. '
             'Load it with attn_implementation="eager".'
         )
-    custom_ops.leave_fast_path(f"only Qwen2, Qwen3, Llama and Mistral are fused, so {architecture} runs through SDPA")
+    custom_ops.leave_fast_path(f"only {FAMILY_NAMES} are fused, so {architecture} runs through SDPA")
     # Not our name: some models choose their code by comparing with "sdpa".
     return "sdpa"
 

@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import AttentionInterface
 
 from ..errors import UsageError
-from .anatomy import causal_lm
+from .anatomy import FAMILY_NAMES, causal_lm, is_of_a_known_family
 from .replayed import ReplayedLayers, Sums
 from .segments import (
     Extent,
@@ -30,10 +30,6 @@ from .segments import (
     varying,
 )
 
-_ARCHITECTURES = {
-    f"transformers.models.{name.lower()}.modeling_{name.lower()}.{name}ForCausalLM"
-    for name in ("Llama", "Mistral", "Qwen2", "Qwen3")
-}
 _ATTENTION_NAME = "drgrpo_packed"
 # Inductor would fuse a norm's two gradients only past some number of tokens, and compile again there.
 _INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction_non_strict_mode": True}
@@ -49,8 +45,8 @@ def decoder_blocks(model: nn.Module) -> list[nn.Module]:
 
 def why_not_packable(model: Any) -> str | None:
     base = causal_lm(model)
-    if f"{type(base).__module__}.{type(base).__name__}" not in _ARCHITECTURES:
-        return f"only Qwen2, Qwen3, Llama and Mistral are packed, not {type(base).__name__}"
+    if not is_of_a_known_family(base):
+        return f"only {FAMILY_NAMES} are packed, not {type(base).__name__}"
     if type(base.lm_head) is not nn.Linear or base.lm_head.bias is not None:
         return "the output layer has an adapter or a bias"
     if any(
@@ -88,12 +84,6 @@ class PackedDecoder:
     @property
     def _has_flash(self) -> bool:
         return has_flash(self.head.weight.device, self.head.weight.dtype, self._head_size)
-
-    @property
-    def window(self) -> int | None:
-        """The longest sequence that no sliding window cuts, if there is a window."""
-        slides = "sliding_attention" in (getattr(self.config, "layer_types", None) or ["sliding_attention"])
-        return getattr(self.config, "sliding_window", None) if slides else None
 
     @property
     def bytes_per_token(self) -> int:

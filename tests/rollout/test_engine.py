@@ -189,6 +189,12 @@ def test_weights_are_never_stale_and_an_update_needs_no_new_runner(device):
     assert_scored_alike(model, PROMPTS, engine.generate(PROMPTS, max_new_tokens=6))
 
 
+def test_the_epsilon_is_the_norms_own_and_not_the_configurations():
+    model = tiny_model()
+    model.config.rms_norm_eps = 0.1
+    assert_scored_alike(model, PROMPTS, drgrpo.Engine(model).generate(PROMPTS, max_new_tokens=2))
+
+
 def test_a_change_of_rope_between_calls_is_seen():
     model = tiny_model()
     engine = drgrpo.Engine(model)
@@ -235,6 +241,12 @@ def hooked():
     return model
 
 
+def with_setting(module, name, value):
+    model = tiny_model()
+    setattr(model.model.layers[1].get_submodule(module), name, value)
+    return model
+
+
 def with_dora():
     model = get_peft_model(tiny_model(), LoraConfig(r=2, target_modules=["q_proj"], use_dora=True))
     nudge(model)
@@ -251,6 +263,8 @@ def gpt2():
     [
         (gpt2, "GPT2LMHeadModel"),
         (hooked, "layers.0.mlp has a forward hook"),
+        (lambda: with_setting("self_attn", "scaling", 2.0), "differ in their attention's scale"),
+        (lambda: with_setting("input_layernorm", "variance_epsilon", 0.1), "differ in their epsilon"),
         (with_dora, "variant of LoRA"),
         (lambda: tiny_model("mistral", sliding_window=16), "sliding window of 16"),
         (lambda: tiny_model(hidden_act="gelu"), "activation is gelu"),
