@@ -1,6 +1,7 @@
 """From the data settings to training and evaluation prompts, with a note of whatever was chosen or left out."""
 
 import array
+import contextlib
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .config import Config
-from .data import Examples, Prompts, Reading, count_overlap, encode_prompts, hold_out, load_examples
-from .errors import UsageError
+from .data import Examples, MissingSplitError, Prompts, Reading, count_overlap, encode_prompts, hold_out, load_examples
 from .rewards import Rewards
 from .tasks import PREFIX, Example, task_examples
 
@@ -106,11 +106,8 @@ def _divide(
 
 def _held_back_split(source: Any, config: Config) -> Examples | None:
     for split in ("test", "validation"):
-        try:
+        with contextlib.suppress(MissingSplitError):
             return read_examples(source, config, split)
-        except UsageError as error:
-            if f"has no split {split!r}" not in str(error):
-                raise
     return None
 
 

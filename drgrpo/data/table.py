@@ -45,6 +45,10 @@ def check_row_count(count: int, source: str, unit: str = "rows") -> None:
         raise UsageError(f"{source} has {count:,} {unit}, over the limit of {MAX_ROWS:,}. Use a sample of it.")
 
 
+class MissingSplitError(UsageError):
+    """The source is sound, but has no such split."""
+
+
 def choose_split(available: Collection[str], split: str | None, source: str) -> str:
     """The split asked for; otherwise the only one, or the training split."""
     if split is None and len(available) == 1:
@@ -54,7 +58,9 @@ def choose_split(available: Collection[str], split: str | None, source: str) -> 
         for name in available:
             if fold(name) == spelling:
                 return name
-    raise UsageError(f"{source} has no split {quote(wanted)}. Name one of {listing(available)}, as in SOURCE:SPLIT.")
+    raise MissingSplitError(
+        f"{source} has no split {quote(wanted)}. Name one of {listing(available)}, as in SOURCE:SPLIT."
+    )
 
 
 @dataclass(frozen=True)
