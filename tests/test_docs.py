@@ -1,4 +1,4 @@
-"""Runs the examples of every page in docs/: a page's fenced blocks in order, in one folder and one namespace.
+"""Runs the examples of the README and of docs/: a page's fenced blocks in order, in one folder and one namespace.
 
 - A `python` block is executed. If it has `...` for an argument it is a sketch, and is only compiled.
 - In a `sh` block each `drgrpo` command is run and must succeed, also one under `torchrun` (as one process). Other
@@ -23,12 +23,13 @@ import huggingface_hub.constants
 import pytest
 import torch
 
+from bench import chart
 from drgrpo.apprentice import byte_tokenizer
 from drgrpo.cli import main
 from drgrpo.config import Config
 from tests.training import ROOT, byte_model, write_examples
 
-PAGES = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODELS = ["Qwen/Qwen2.5-0.5B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LIMITS = {"max_steps": 2, "max_completion_length": 4, "eval_size": 4, "prompts_per_step": 2}
@@ -117,3 +118,16 @@ def test_every_setting_is_documented_with_its_default():
     for setting in fields(Config):
         documented = tomllib.loads(f"value = {rows[setting.name].strip('`')}")["value"] if rows[setting.name] else None
         assert documented == (list(setting.default) if isinstance(setting.default, tuple) else setting.default)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = (page.parent / file if file else page).read_text(encoding="utf-8")
+        anchors = [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in re.findall(r"^#+ (.*)", target, re.M)]
+        assert not anchor or anchor in anchors, f"{file}#{anchor}"
+
+
+def test_the_chart_shows_the_figures_of_its_page():
+    drawn = re.findall(r">([\d.]+x)<", chart.PAGE.with_name("survival.svg").read_text(encoding="utf-8"))
+    assert drawn == list(map(chart.label, chart.ratios(chart.PAGE.read_text(encoding="utf-8")).values()))
