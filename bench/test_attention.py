@@ -1,19 +1,27 @@
-"""The decode op, with RoPE and the cache write, against attention alone, at the standard model's heads.
+"""The decode op, with RoPE and the cache write, against attention alone and transformers' own, at the standard heads.
 
 Each is timed in a CUDA graph over 24 separate caches, as in a decode step, so that L2 does not hold them.
 """
 
+import functools
+
 import pytest
 import torch
-import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 
 import custom_ops
+from bench.attention_peers import attention_alone, hf_attention
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs have no dry run")]
 
 SHAPES = ["8x384", "64x384", "256x384", "64x2048", "8x8192"]
 LAYERS, REPLAYS = 24, 50
+KERNELS = {
+    "drgrpo": custom_ops.decode_attention,
+    "cudnn": functools.partial(attention_alone, SDPBackend.CUDNN_ATTENTION),
+    "flash": functools.partial(attention_alone, SDPBackend.FLASH_ATTENTION),
+    "hf_compiled": torch.compile(hf_attention, fullgraph=True, dynamic=False),
+}
 
 
 def layer(kernel, shape):
@@ -22,17 +30,9 @@ def layer(kernel, shape):
     def random(*size):
         return torch.randn(rows, *size, 64, dtype=torch.bfloat16, device="cuda")
 
-    q, keys, values = random(14), random(2, length), random(2, length)
-    if kernel == "drgrpo":
-        slot, mask = torch.tensor(length - 1, device="cuda"), torch.ones(rows, length, dtype=torch.bool, device="cuda")
-        arguments = q, random(2), random(2), random(), random(), keys, values, slot, mask, 0.125
-        return lambda: custom_ops.decode_attention(*arguments)
-
-    def attend():
-        with sdpa_kernel({"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}[kernel]):
-            F.scaled_dot_product_attention(q[:, :, None], keys, values, enable_gqa=True)
-
-    return attend
+    slot, mask = torch.tensor(length - 1, device="cuda"), torch.ones(rows, length, dtype=torch.bool, device="cuda")
+    new_token = random(14), random(2), random(2), random(), random()
+    return functools.partial(KERNELS[kernel], *new_token, random(2, length), random(2, length), slot, mask, 0.125)
 
 
 def replayer(kernel, shape):
@@ -51,7 +51,7 @@ def replayer(kernel, shape):
     return replay
 
 
-@pytest.mark.parametrize("kernel", ["drgrpo", "cudnn", "flash"])
+@pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_attention(benchmark, figures, monkeypatch, kernel, shape):
     monkeypatch.setenv("DRGRPO_STRICT", "1")
