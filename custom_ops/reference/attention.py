@@ -14,10 +14,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _attend(q: Tensor, keys: Tensor, values: Tensor, live: Tensor, scale: float) -> Tensor:
-    # Dead slots may hold anything, and a weight of 0 does not cancel a NaN.
-    dead = ~live[:, None, :, None]
-    keys, values = (x.to(q.dtype).masked_fill(dead, 0) for x in (keys, values))
-    grouped = q.unflatten(1, (keys.shape[1], -1))
+    """A dead slot must not hold NaN, which a weight of 0 does not cancel."""
+    grouped, keys, values = q.unflatten(1, (keys.shape[1], -1)), keys.to(q.dtype), values.to(q.dtype)
     out = F.scaled_dot_product_attention(grouped, keys, values, attn_mask=live[:, None, None], scale=scale)
     return out.flatten(1, 2).contiguous()
 
@@ -42,8 +40,9 @@ def decode_attention(
     # Reading the slot would make a GPU wait.
     end = int(slot) + 1 if slot.is_cpu else length
     live = (torch.arange(end, device=q.device) <= slot).expand(rows, end)
-    keys, values = k_cache[:, :, :end], v_cache[:, :, :end]
-    return _attend(rotate(q, cos, sin), keys, values, live if mask is None else live & mask[:, :end], scale)
+    live = live if mask is None else live & mask[:, :end]
+    keys, values = (cache[:, :, :end].where(live[:, None, :, None], 0) for cache in (k_cache, v_cache))
+    return _attend(rotate(q, cos, sin), keys, values, live, scale)
 
 
 def paged_attention(
@@ -64,7 +63,13 @@ def paged_attention(
     k_pages[page, :, offset] = rotate(k, cos, sin)[busy]
     v_pages[page, :, offset] = v[busy]
 
-    table = page_table[:, : max(int(slot.max()), 0) // PAGE_SIZE + 1]
-    keys, values = (pages[table].transpose(1, 2).flatten(2, 3) for pages in (k_pages, v_pages))
-    index = torch.arange(keys.shape[2], device=q.device)
-    return _attend(rotate(q, cos, sin), keys, values, (first[:, None] <= index) & (index <= slot[:, None]), scale)
+    # In the place of a dead slot, the row's newest is read again.
+    first, newest = first[:, None], slot.clamp(min=0)[:, None]
+    slots = first + torch.arange(max(int((newest - first).max()), 0) + 1, device=q.device)
+    live, slots = slots <= newest, slots.minimum(newest)
+    kv_heads, size = k.shape[1:]
+    heads = torch.arange(kv_heads, device=q.device)[:, None]
+    places = (page_table.gather(1, slots // PAGE_SIZE)[:, None] * kv_heads + heads) * PAGE_SIZE
+    places += slots[:, None] % PAGE_SIZE
+    keys, values = (F.embedding(places, pages.reshape(-1, size)) for pages in (k_pages, v_pages))
+    return _attend(rotate(q, cos, sin), keys, values, live, scale).where(slot[:, None, None] >= 0, 0)
