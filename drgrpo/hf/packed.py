@@ -59,70 +59,76 @@ def why_not_packable(model: Any) -> str | None:
     return None
 
 
+class PackedLayers:
+    """The layers alone, compiled or not."""
+
+    def __init__(self, base: Any, compiled: bool, checkpointing: bool) -> None:
+        AttentionInterface.register(_ATTENTION_NAME, _attention)
+        config = copy.deepcopy(base.config)
+        config._attn_implementation = _ATTENTION_NAME
+        self.modules = [_twin(layer, config) for layer in base.model.layers[: config.num_hidden_layers]]
+        self.compiled, self._checkpointing = compiled, checkpointing
+        self._config, self._rotary, self._head = config, base.model.rotary_emb, base.lm_head
+        self._head_size = self.modules[0].self_attn.head_dim
+
+    @property
+    def has_flash(self) -> bool:
+        return has_flash(self._head.weight.device, self._head.weight.dtype, self._head_size)
+
+    @property
+    def bytes_per_token(self) -> int:
+        """About what a token holds at the peak of a forward and backward pass."""
+        hidden, mlp, heads = self._config.hidden_size, self._config.intermediate_size, self._config.num_attention_heads
+        attention = 2 * heads + 4 * self._config.num_key_value_heads if self.has_flash else 8 * heads
+        layer = self._head_size * attention + (2 * mlp + 2 * hidden if self.compiled else 4 * mlp + 10 * hidden)
+        kept = len(self.modules) * (hidden if self._checkpointing else layer)
+        return (kept + 3 * layer) * self._head.weight.itemsize
+
+    def inputs_for(self, embedded: Tensor, segments: Sequence[Segment], extent: Extent) -> Inputs:
+        device = embedded.device
+        positions = runs([range(len(each.prefix), len(each.prefix) + len(each.own)) for each in segments])
+        rope = self._rotary(embedded, to_device(np.resize(positions, (1, extent.tokens)), device))
+        cos, sin = (varying(x.contiguous(), 1) for x in rope)
+        return Inputs(
+            cos, sin, FlashLayout(segments, device, extent) if self.has_flash else MaskedLayout(segments, device)
+        )
+
+    def run(self, hidden: Tensor, inputs: Inputs) -> Tensor:
+        run_layer = _compiled_steps()[0] if self.compiled else _run_layer
+        if self._checkpointing and torch.is_grad_enabled():
+            run_layer = functools.partial(checkpoint, run_layer, use_reentrant=False, preserve_rng_state=False)
+        for layer in self.modules:
+            hidden = run_layer(layer, varying(hidden, 0), *inputs)
+        return hidden
+
+
 class PackedDecoder:
     """The model between its embedding and its head."""
 
     def __init__(self, model: Any, compiled: bool, checkpointing: bool, sums: Sums) -> None:
         base = causal_lm(model)
         self.config, self.embedding, self.head = base.config, base.model.embed_tokens, base.lm_head
-        self._rotary, self._norm = base.model.rotary_emb, base.model.norm
-        AttentionInterface.register(_ATTENTION_NAME, _attention)
-        config = copy.deepcopy(base.config)
-        config._attn_implementation = _ATTENTION_NAME
-        self._layers = [_twin(layer, config) for layer in base.model.layers[: config.num_hidden_layers]]
-        self._head_size = self._layers[0].self_attn.head_dim
-        self._compiled, self._checkpointing = compiled, checkpointing
-        self._replayed = ReplayedLayers(self._layers, self._inputs_for, self._run_layers, sums)
+        self.layers, self._norm = PackedLayers(base, compiled, checkpointing), base.model.norm
+        self.replayed = ReplayedLayers(self.layers.modules, self.layers.inputs_for, self.layers.run, sums)
         self._replays = False
 
     def allow_graphs(self, allowed: bool) -> None:
         """CUDA graphs hold a pass's memory until they are disallowed."""
-        self._replays = allowed and self._compiled and self._has_flash
+        self._replays = allowed and self.layers.compiled and self.layers.has_flash
         if not self._replays:
-            self._replayed.release()
-
-    @property
-    def _has_flash(self) -> bool:
-        return has_flash(self.head.weight.device, self.head.weight.dtype, self._head_size)
-
-    @property
-    def bytes_per_token(self) -> int:
-        """About what a token holds at the peak of a forward and backward pass."""
-        hidden, mlp, weight = self.config.hidden_size, self.config.intermediate_size, self.head.weight
-        heads = self.config.num_attention_heads
-        attention = self._head_size * (
-            2 * heads + 4 * self.config.num_key_value_heads if self._has_flash else 8 * heads
-        )
-        layer = attention + (2 * mlp + 2 * hidden if self._compiled else 4 * mlp + 10 * hidden)
-        kept = len(self._layers) * (hidden if self._checkpointing else layer)
-        return (kept + 3 * layer) * weight.itemsize
+            self.replayed.release()
 
     def __call__(self, embedded: Tensor, segments: Sequence[Segment], wanted: np.ndarray) -> Tensor:
         """Final hidden states at the places `wanted`, from the embeddings [tokens, hidden] that `segments` cover."""
-        read_out = _compiled_steps()[1] if self._compiled else _read_out
-        with _compiler_settings() if self._compiled else contextlib.nullcontext():
-            if self._replays and embedded.requires_grad:
-                hidden = self._replayed(embedded, segments)
+        layers = self.layers
+        read_out = _compiled_steps()[1] if layers.compiled else _read_out
+        with _compiler_settings() if layers.compiled else contextlib.nullcontext():
+            # A hook of transformers' has embeddings require a gradient even where none is recorded.
+            if self._replays and embedded.requires_grad and torch.is_grad_enabled():
+                hidden = self.replayed(embedded, segments)
             else:
-                hidden = self._run_layers(embedded, self._inputs_for(embedded, segments, Extent.of(segments)))
+                hidden = layers.run(embedded, layers.inputs_for(embedded, segments, Extent.of(segments)))
             return read_out(self._norm, varying(hidden, 0), to_device(wanted, embedded.device))
-
-    def _inputs_for(self, embedded: Tensor, segments: Sequence[Segment], extent: Extent) -> Inputs:
-        device = embedded.device
-        positions = runs([range(len(each.prefix), len(each.prefix) + len(each.own)) for each in segments])
-        rope = self._rotary(embedded, to_device(np.resize(positions, (1, extent.tokens)), device))
-        cos, sin = (varying(x.contiguous(), 1) for x in rope)
-        return Inputs(
-            cos, sin, FlashLayout(segments, device, extent) if self._has_flash else MaskedLayout(segments, device)
-        )
-
-    def _run_layers(self, hidden: Tensor, inputs: Inputs) -> Tensor:
-        run_layer = _compiled_steps()[0] if self._compiled else _run_layer
-        if self._checkpointing and torch.is_grad_enabled():
-            run_layer = functools.partial(checkpoint, run_layer, use_reentrant=False, preserve_rng_state=False)
-        for layer in self._layers:
-            hidden = run_layer(layer, varying(hidden, 0), *inputs)
-        return hidden
 
 
 def _twin(layer: Any, config: Any) -> Any:

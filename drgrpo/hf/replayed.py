@@ -47,6 +47,10 @@ class ReplayedLayers:
         self._tables = [module._parameters for layer in layers for module in layer.modules() if module._parameters]
         self._largest, self._identity = Extent(), list[tuple[int, bool]]()
         self._recordings: dict[int, Recording] = {}
+        self.holds_memory = False
+        """From the start of the first recording, even if that fails."""
+        self.gradient_bytes = sum(weight.nbytes for weight in self._trained())
+        """What the graphs hold besides activations."""
 
     def __call__(self, embedded: Tensor, segments: Sequence[Segment]) -> Tensor:
         needed, weights = Extent.covering(segments), self._weights()
@@ -65,7 +69,7 @@ class ReplayedLayers:
         return self._run_layers(embedded, inputs)
 
     def release(self) -> None:
-        self._recordings = {}
+        self._recordings, self.holds_memory = {}, False
 
     def _recording_for(self, embedded: Tensor, segments: Sequence[Segment], inputs: Inputs) -> Recording | None:
         """None if these inputs have yet to be compiled."""
@@ -75,6 +79,7 @@ class ReplayedLayers:
         try:
             with torch.compiler.set_stance("fail_on_recompile"), torch.cuda.device_of(embedded):
                 if not self._recordings:
+                    self.holds_memory = True
                     torch.cuda.empty_cache()
                     carrier, widest = (
                         embedded.new_empty(most, embedded.shape[1]),
@@ -92,20 +97,24 @@ class ReplayedLayers:
     def _weights(self) -> list[nn.Parameter]:
         return [weight for table in self._tables for weight in table.values() if weight is not None]
 
+    def _trained(self) -> list[nn.Parameter]:
+        return [weight for weight in dict.fromkeys(self._weights()) if weight.requires_grad]
+
     def _record(self, pool: graphs.Pool, inputs: Inputs, carrier: Tensor) -> Recording:
-        trained = [weight for weight in dict.fromkeys(self._weights()) if weight.requires_grad]
+        # What is returned must not refer to `self`, or its memory would wait for the garbage collector.
+        trained, sums, run_layers = self._trained(), self._sums, self._run_layers
         aliases = {weight: nn.Parameter(weight.detach()) for weight in trained}
         # What one step hands to the next. It is let go once all are recorded, so that other sizes reuse its memory.
         handed: list[Tensor] = []
 
-        @self._using(aliases)
+        @_using(self._tables, aliases)
         def forward() -> None:
             source = carrier.clone().requires_grad_()
             # Not a leaf, like the input of every other layer.
-            handed[:] = source, self._run_layers(source.clone(), inputs)
+            handed[:] = source, run_layers(source.clone(), inputs)
             carrier.copy_(handed[1].detach())
 
-        @self._using(aliases)
+        @_using(self._tables, aliases)
         def backward() -> None:
             leaves = [handed[0], *aliases.values()]
             slopes, *handed[:] = torch.autograd.grad(handed.pop(), leaves, carrier.clone(), materialize_grads=True)
@@ -119,7 +128,7 @@ class ReplayedLayers:
             for total, gradient in zip(totals, handed, strict=True):
                 total.add_(gradient)
 
-        totals = cast(list[Tensor], [self._sums.gradient_of(weight) for weight in trained])
+        totals = cast(list[Tensor], [sums.gradient_of(weight) for weight in trained])
         replay_forward, replay_backward, copy, add = map(
             pool.record, (forward, backward, copy_gradients, add_gradients)
         )
@@ -128,23 +137,24 @@ class ReplayedLayers:
         def differentiate() -> None:
             replay_backward()
             # Across dtypes, copies share a launch and additions do not.
-            copy() if all(map(self._sums.is_untouched, trained)) else add()
+            copy() if all(map(sums.is_untouched, trained)) else add()
             for weight in trained:
-                self._sums.gradient_of(weight)
+                sums.gradient_of(weight)
 
         return Recording(pool, inputs, carrier, replay_forward, differentiate)
 
-    @contextlib.contextmanager
-    def _using(self, aliases: dict[nn.Parameter, nn.Parameter]) -> Iterator[None]:
-        """Autograd may still tie a weight to the stream of an earlier pass, for which a recording must not wait."""
-        swaps = [(table, name, x) for table in self._tables for name, x in table.items() if x in aliases]
-        try:
-            for table, name, weight in swaps:
-                table[name] = aliases[weight]
-            yield
-        finally:
-            for table, name, weight in swaps:
-                table[name] = weight
+
+@contextlib.contextmanager
+def _using(tables: list[dict[str, Any]], aliases: dict[nn.Parameter, nn.Parameter]) -> Iterator[None]:
+    """Autograd may still tie a weight to the stream of an earlier pass, for which a recording must not wait."""
+    swaps = [(table, name, x) for table in tables for name, x in table.items() if x in aliases]
+    try:
+        for table, name, weight in swaps:
+            table[name] = aliases[weight]
+        yield
+    finally:
+        for table, name, weight in swaps:
+            table[name] = weight
 
 
 class _Replay(torch.autograd.Function):

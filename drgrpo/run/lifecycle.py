@@ -62,6 +62,7 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._exits:
+            self._trainer.updater.release()
             self._trainer.collector.engine.release()
             if error is None:
                 return

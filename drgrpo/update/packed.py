@@ -26,10 +26,14 @@ class PackedScorer:
 
     def tokens_within(self, memory: int) -> int:
         """About how many tokens can go forward and backward in `memory` bytes."""
-        head, layers = self.decoder.head.weight, self.decoder.bytes_per_token
+        head, layers = self.decoder.head.weight, self.decoder.layers.bytes_per_token
         scratch = logprob.GPU_SCRATCH_BYTES if head.is_cuda else logprob.CPU_SCRATCH_BYTES
         # Logits grow with the tokens only until they fill the scratch.
         return max(memory // (layers + len(head) * head.itemsize), (memory - scratch) // layers)
+
+    def can_replay(self, tokens: int, memory: int) -> bool:
+        """Whether CUDA graphs for this many tokens would fit in `memory` bytes."""
+        return tokens <= self.tokens_within(memory - self.decoder.replayed.gradient_bytes)
 
     @torch.no_grad()
     def score(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:

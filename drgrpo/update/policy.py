@@ -42,6 +42,7 @@ class Policy:
         self._device, self._optimizer = model.device, optimizer
         self._budget = config.micro_batch_tokens
         self._ceiling: int | None = None
+        self._has_run_out = False
         self._padded = PaddedScorer(model, config.temperature, config.gradient_checkpointing)
         self._packed: PackedScorer | None = None
         if config.implementation == "stock":
@@ -70,6 +71,11 @@ class Policy:
 
         return self._in_micro_batches(rows, backward, reset=self._optimizer.zero_gradients)
 
+    def release(self) -> None:
+        """Give back what CUDA graphs hold. The next pass may record them again."""
+        if self._packed:
+            self._packed.decoder.allow_graphs(False)
+
     def _in_micro_batches(
         self,
         rows: Sequence[Row],
@@ -89,15 +95,22 @@ class Policy:
                     start = span.stop
                 return logprobs, entropy
             except torch.OutOfMemoryError as error:
-                if len(part) == 1:
+                # They are as large as the largest part so far, so this one may not be to blame.
+                had_graphs = self._packed is not None and self._packed.decoder.replayed.holds_memory
+                if len(part) == 1 and not had_graphs:
                     raise torch.OutOfMemoryError(
                         f"One row of {part[0].length} tokens does not fit in memory: set gradient_checkpointing or "
                         "lora_rank, or lower max_completion_length."
                     ) from error
             # Outside the handler, whose traceback holds the activations.
-            self._ceiling = scorer.cost(part) // 2
-            message = f"drgrpo: out of memory, so micro-batches now hold at most {self._ceiling} tokens."
-            warnings.warn(message, UpdateWarning, stacklevel=2)
+            self._has_run_out = True
+            self.release()
+            if had_graphs:
+                remedy = "the layers no longer replay as CUDA graphs"
+            else:
+                self._ceiling = scorer.cost(part) // 2
+                remedy = f"micro-batches now hold at most {self._ceiling} tokens"
+            warnings.warn(f"drgrpo: out of memory, so {remedy}.", UpdateWarning, stacklevel=2)
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -121,7 +134,7 @@ class Policy:
         else:
             budget = scorer.tokens_within(_CPU_MEMORY)
         if self._packed:
-            is_ample = self._ceiling is None and budget <= scorer.tokens_within(int(free * _GRAPH_SHARE))
+            is_ample = not self._has_run_out and self._packed.can_replay(budget, int(free * _GRAPH_SHARE))
             self._packed.decoder.allow_graphs(is_ample and scorer is self._packed)
         return budget if self._ceiling is None else min(budget, self._ceiling)
 

@@ -69,6 +69,10 @@ class Updater:
             warn_of_trouble(metrics)
         return metrics
 
+    def release(self) -> None:
+        """Give back the memory that is kept between steps only for speed."""
+        self._policy.release()
+
     def save_state(self, folder: str | os.PathLike[str]) -> None:
         """Write the masters and AdamW's state. Every rank calls this, and the main one writes."""
         saving.save_state(self.optimizer, self._world, Path(folder))

@@ -1,6 +1,8 @@
 """The layers' passes as CUDA graphs. On a CPU a recording is the step itself, which leaves the padding to be tested."""
 
 import contextlib
+import gc
+import weakref
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ from drgrpo import graphs
 from drgrpo.hf import packed
 from drgrpo.memory import peak_bytes
 from drgrpo.update import policy
+from drgrpo.update.metrics import UpdateWarning
+from drgrpo.update.packed import PackedScorer
 from tests.update.flash import flash_on_the_cpu
 from tests.update.helpers import distance, gradients, make_updater, saved_batch, small_model
 
@@ -31,15 +35,14 @@ def replays(device, monkeypatch):
             self._record = pool().record if device.type == "cuda" else torch.enable_grad()
 
         def record(self, step):
+            assert torch.is_grad_enabled()
             replay = self._record(step)
             return lambda: seen.append(step.__name__) or replay()
 
     monkeypatch.setattr(graphs, "Pool", CountingPool)
     if device.type == "cpu":
         monkeypatch.setattr(packed, "_compiled_steps", lambda: (packed._run_layer, packed._read_out))
-        monkeypatch.setattr(
-            packed.PackedDecoder, "allow_graphs", lambda self, _: setattr(self, "_replays", self._compiled)
-        )
+        monkeypatch.setattr(PackedScorer, "can_replay", lambda *_: True)
     with flash_on_the_cpu() if device.type == "cpu" else contextlib.nullcontext():
         yield seen
 
@@ -63,6 +66,55 @@ def test_replays_give_the_gradient_of_a_plain_pass(device, replays, settings):
                 master.copy_(replayed.optimizer.masters[name])
         plain.optimizer.publish()
     assert replays[before:-1] == ["forward", "backward"] and {"copy_gradients", "add_gradients"} < set(replays)
+
+
+on_the_cpu = pytest.mark.parametrize("device", [torch.device("cpu")], ids=str)
+
+
+@on_the_cpu
+@pytest.mark.parametrize("settings", [{}, {"lora_rank": 4}], ids=["full", "lora"])
+def test_scoring_is_not_recorded_when_embeddings_are_made_to_require_a_gradient(replays, settings):
+    model, batch = small_model(), saved_batch(small_model())
+    model.enable_input_require_grads()
+    updater = make_updater(model, compile_layers=True, beta=0.1, **settings)
+    batch.step(updater), batch.step(updater)
+    assert replays[:-1] == ["forward", "backward"]
+
+
+@on_the_cpu
+@pytest.mark.parametrize("budget", [1, 600], ids=["single rows", "whole groups"])
+def test_no_room_to_record_costs_the_graphs_and_nothing_else(replays, monkeypatch, budget):
+    def fail(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    monkeypatch.setattr(graphs.Pool, "record", fail)
+    batch = saved_batch(small_model(), **SHAPES[0])
+    updater, plain = (make_updater(small_model(), compile_layers=on, micro_batch_tokens=budget) for on in (True, False))
+    with pytest.warns(UpdateWarning) as warned:
+        batch.step(updater), batch.step(updater), batch.step(updater), batch.step(plain)
+    assert [str(x.message) for x in warned] == ["drgrpo: out of memory, so the layers no longer replay as CUDA graphs."]
+    assert distance(gradients(updater), gradients(plain)) < 1e-4
+
+
+@on_the_cpu
+@pytest.mark.parametrize("let_go", [lambda held: held[0].release(), list.clear], ids=["release", "del"])
+def test_graphs_are_freed_without_the_garbage_collector(replays, let_go):
+    held, batch = [make_updater(small_model(), compile_layers=True)], saved_batch(small_model())
+    batch.step(held[0]), batch.step(held[0])
+    (pool,) = (weakref.ref(x.pool) for x in held[0]._policy._packed.decoder.replayed._recordings.values())
+    gc.disable()
+    try:
+        let_go(held)
+        assert pool() is None
+    finally:
+        gc.enable()
+
+
+def test_the_room_for_graphs_counts_the_gradients_that_they_hold():
+    model = small_model()
+    scorer = make_updater(model)._policy._packed
+    tokens, gradient_bytes = scorer.tokens_within(1 << 20), sum(x.nbytes for x in model.model.layers.parameters())
+    assert scorer.can_replay(tokens, (1 << 20) + gradient_bytes) and not scorer.can_replay(tokens, 1 << 20)
 
 
 @pytest.mark.gpu
