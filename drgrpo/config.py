@@ -16,10 +16,23 @@ from .errors import UsageError
 
 T = TypeVar("T")
 _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
+# Names from TRL and from habit, which look nothing like ours.
+_KNOWN_ELSEWHERE_AS = {
+    "lr": "learning_rate",
+    "max_new_tokens": "max_completion_length",
+    "num_train_epochs": "max_steps",
+    "bf16": "dtype",
+    "peft_config": "lora_rank",
+    **dict.fromkeys(("batch_size", "per_device_train_batch_size", "gradient_accumulation_steps"), "prompts_per_step"),
+}
 
 
 def _setting(default: Any, help: str, **bounds: float) -> Any:
     return field(default=default, metadata={"help": help, "bounds": bounds})
+
+
+def nearest_setting(name: str, names: Sequence[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(_KNOWN_ELSEWHERE_AS.get(name, name), names, n=1)), None)
 
 
 def _suggesting_names(cls: type[T]) -> type[T]:
@@ -29,10 +42,12 @@ def _suggesting_names(cls: type[T]) -> type[T]:
 
     @functools.wraps(build)
     def checked(self: T, /, **settings: Any) -> None:
-        for key in settings:
+        for key, value in settings.items():
             if key not in names:
-                near = difflib.get_close_matches(key, names, n=1)
-                fix = f"did you mean {near[0]}?" if near else "`drgrpo train --help` lists them"
+                if isinstance(value, Mapping):
+                    raise UsageError(f"settings have no sections: move those under {key!r} to the top level")
+                near = nearest_setting(key, names)
+                fix = f"did you mean {near}?" if near else "`drgrpo train --help` lists them"
                 raise UsageError(f"unknown setting {key!r}: {fix}")
         build(self, **settings)
 

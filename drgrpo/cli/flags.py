@@ -1,13 +1,12 @@
 """Flags made from the fields of `Config`, and a `Config` made from a recipe and flags."""
 
 import argparse
-import difflib
 from collections.abc import Collection, Sequence
 from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from ..config import Config, split_optional
+from ..config import Config, nearest_setting, split_optional
 from ..errors import UsageError
 from ..recipes import RECIPES, read_settings
 from ..run.folder import saved_settings
@@ -40,9 +39,9 @@ class Parser(argparse.ArgumentParser):
         known, unknown = super().parse_known_args(args, namespace)
         if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
             # Without their dashes, which make any two short flags look alike.
-            names = [flag[2:] for flag in self._option_string_actions if flag.startswith("--")]
-            if near := difflib.get_close_matches(flags[0].lstrip("-"), names, n=1):
-                raise UsageError(f"unknown flag {flags[0]}: did you mean --{near[0]}?")
+            names = [flag[2:].replace("-", "_") for flag in self._option_string_actions if flag.startswith("--")]
+            if near := nearest_setting(flags[0].lstrip("-").replace("-", "_"), names):
+                raise UsageError(f"unknown flag {flags[0]}: did you mean --{near.replace('_', '-')}?")
         if unknown:
             self.error(f"unexpected {' '.join(unknown)}")
         return known, unknown

@@ -5,21 +5,14 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import UsageError
+from .doubts import look_over
 from .sources import read_tables
 from .table import Reading, Request, Table, check_row_count, fold, listing, quote, suggestion
 
-# 2,5 and 0,125 and 1.080,50, but not 1,080.
-_DECIMAL_COMMA = re.compile(
-    r"[-\u2212+]?[$€£]? ?(?:\d+,(?:\d{1,2}|\d{4,})|(?:0|\d{4,}),\d+|\d{1,3}(?:[.\s']\d{3})+,\d+)(?: ?[^\d,]{1,12})?"
-)
-_THOUSANDS_OR_DECIMAL = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
-# What a spreadsheet makes of 3/4, of 123456789012, and of a 007 that was protected from it.
-_REWRITTEN = re.compile(r'\d\d?-(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)|\d\.\d+E\+\d\d|="[^"]*"')
-_INVISIBLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\xa0\u200b\ufeff]|\A | \Z")
 _SERIALISED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](?:role|content)["']""")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
@@ -28,6 +21,15 @@ class Examples(list[dict[str, Any]]):
     """A list of examples that also says how they were read."""
 
     reading: Reading
+    tables: Sequence[Table] = ()
+
+    def where(self, index: int) -> str:
+        """An example's file and line."""
+        for table in self.tables:
+            if index < len(table.rows):
+                return table.where(index)
+            index -= len(table.rows)
+        return self.reading.source
 
 
 def load_examples(
@@ -42,6 +44,7 @@ def load_examples(
     request = Request(prompt_column, answer_column, split)
     tables = read_tables(source, request)
     examples = Examples()
+    examples.tables = tables
     examples.reading = reading = tables[0].reading
     reading.rows = sum(len(table.rows) for table in tables)
     check_row_count(reading.rows, reading.source)
@@ -62,10 +65,7 @@ def load_examples(
 
     for table in tables:
         _convert_rows(table, prompts, answers, reading)
-        if answers:
-            _check_commas(table, reading)
-            _check_rewritten_answers(table, reading)
-        _note_invisible_characters(table, reading)
+        look_over(table, reading, columns)
         examples += table.rows
     return examples
 
@@ -79,7 +79,10 @@ def _find_column(columns: list[str], names: tuple[str, ...], named: str | None) 
 
 def _missing_column(role: str, named: str | None, columns: list[str], reading: Reading) -> UsageError:
     what = f"column {quote(named)}{suggestion(named, columns)}" if named else "column named prompt, question or problem"
-    return UsageError(f"{reading.source} has no {what}. It has {listing(columns)}: name one with --{role}-column.")
+    header = ", or add a header if that row is data" * bool(reading.delimiter and not named)
+    return UsageError(
+        f"{reading.source} has no {what}. It has {listing(columns)}: name one with --{role}-column{header}."
+    )
 
 
 def _convert_rows(table: Table, prompts: list[str], answers: list[str], reading: Reading) -> None:
@@ -164,45 +167,3 @@ def _as_text(text: str) -> str:
     if half := _SURROGATE.search(text):
         raise UsageError(f"{quote(half[0])} is half of a character, which no tokenizer takes. Remove it.")
     return unicodedata.normalize("NFC", text)
-
-
-def _check_commas(table: Table, reading: Reading) -> None:
-    """A spreadsheet writes numbers in its own locale. Elsewhere 2,5 is more likely a list, and gets a warning."""
-    delimiter = table.reading.delimiter
-    answers = [(index, row["answer"]) for index, row in enumerate(table.rows) if isinstance(row["answer"], str)]
-    for index, answer in answers:
-        if "," in answer and _DECIMAL_COMMA.fullmatch(answer):
-            problem = (
-                f"{table.where(index)}: the answer {quote(answer)} may have a decimal comma. "
-                "Write decimals with a point (2.5), and lists with a space (2, 5)."
-            )
-            if delimiter:
-                raise UsageError(problem)
-            return reading.warn(problem)
-    for index, answer in answers if delimiter == ";" else ():
-        if _THOUSANDS_OR_DECIMAL.fullmatch(answer):
-            return reading.warn(
-                f"{table.where(index)}: files with semicolons often have decimal commas, but in {quote(answer)} "
-                "and the other answers a comma marks thousands and a point marks decimals."
-            )
-
-
-def _check_rewritten_answers(table: Table, reading: Reading) -> None:
-    for index, row in enumerate(table.rows if table.reading.delimiter else ()):
-        if _REWRITTEN.fullmatch(row["answer"]):
-            return reading.warn(
-                f"{table.where(index)}: a spreadsheet may have rewritten the answer {quote(row['answer'])}, as it does "
-                "fractions and long numbers. It is kept: if it is wrong, format the column as text and type it again."
-            )
-
-
-def _note_invisible_characters(table: Table, reading: Reading) -> None:
-    """They change the tokens and may be meant, so they stay."""
-    found = [
-        i for i, row in enumerate(table.rows) if isinstance(text := row["prompt"], str) and _INVISIBLE.search(text)
-    ]
-    if found:
-        reading.notes.append(
-            f"{table.where(found[0])}: the prompt has a space at one end, a no-break space or a control character "
-            f"({len(found):,} in all). They are kept as they are."
-        )

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from threading import Thread
 from typing import Any
 
-from ..data.table import listing, quote
+from ..data import Examples
+from ..data.table import listing, quote, suggestion
 from ..errors import UsageError
 from .builtin import GOLD_CHECKS
 from .loading import RewardFunction, describe_exception, load_reward
@@ -72,7 +73,8 @@ class Rewards:
                     try:
                         check_gold(example.get("answer"))
                     except UsageError as error:
-                        raise UsageError(f"Example {index + 1} ({quote(example['prompt'])}): {error}") from None
+                        where = examples.where(index) if isinstance(examples, Examples) else f"Example {index + 1}"
+                        raise UsageError(f"{where} ({quote(example['prompt'])}): {error}") from None
 
     def score(
         self,
@@ -178,8 +180,9 @@ def _check_signature(
         is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         if not is_variadic and parameter.default is parameter.empty and parameter.name not in (*_SUPPLIED, *columns):
             fix = "Name it with --answer-column" if parameter.name == "answer" else "Add it, or rename the argument"
+            near = suggestion(parameter.name, (*_SUPPLIED, *columns))
             raise error(
-                f"The reward {name} needs a column {quote(parameter.name)}, but it is given only "
+                f"The reward {name} needs a column {quote(parameter.name)}{near}, but it is given only "
                 f"{listing([*_SUPPLIED[:3], *columns])}. {fix}."
             )
 

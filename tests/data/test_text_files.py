@@ -259,3 +259,20 @@ def test_a_damaged_file_is_read_or_refused_in_one_line(tmp_path_factory, sample,
         assert all(example["prompt"] for example in load_examples(path))
     except UsageError as error:
         assert str(error).isprintable()
+
+
+@pytest.mark.parametrize(
+    ("content", "note"),
+    [
+        ("question,answer,note\na,2,\nb,1,080\n", "line 3: '1,080' is read as an answer and the column 'note'"),
+        ("question,answer,note\na,2,easy\nb,-12,500.25\n", "'-12,500.25'"),
+        ("question,answer,points\na,2,50\nb,1,100\n", None),
+        ("question,answer,points\na,2,200\nb,1,100\n", None),
+        ("Question,problem,answer\n1,What is 1 + 1?,2\n", "every prompt in the column 'Question' is a bare number"),
+        ("question,answer\n17,289\n", None),
+    ],
+)
+def test_a_column_that_may_be_another_gets_a_warning(tmp_path, content, note):
+    (tmp_path / "rows.csv").write_text(content)
+    notes = load_examples(tmp_path / "rows.csv").reading.notes
+    assert [note in each for each in notes] == [True] if note else notes == []
