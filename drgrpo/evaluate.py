@@ -43,6 +43,7 @@ class Evaluation:
         interval = binomtest(sum(verdicts), len(verdicts)).proportion_ci(0.95, method="wilson")
         record = {
             "prompts": len(verdicts),
+            "verifier": next(iter(greedy[0].rewards)),
             "greedy_accuracy": fmean(verdicts),
             "greedy_interval": [float(interval.low), float(interval.high)],
             "greedy_reward": statistic(fmean, [completion.reward for completion in greedy]),
@@ -92,10 +93,12 @@ def prepare_evaluation(config: Config, world: World) -> tuple[Collector, Prompts
     """For `config.model` on `config.eval_data`, outside training: what `evaluate` takes, and notes for the user."""
     assert config.model is not None
     rewards = Rewards(config.reward, config.reward_weights)
-    examples = read_eval_examples(config.eval_data, config)[: config.eval_size]
+    examples = read_eval_examples(config.eval_data, config)
     rewards.check(examples)
     architecture, tokenizer = load_config(config.model), load_tokenizer(config.model)
-    prompts, notes = encode(examples, tokenizer, config, "evaluation")
+    prompts, notes = encode(examples[: config.eval_size], tokenizer, config, "evaluation")
+    if split := examples.reading.split:
+        notes.insert(0, f"evaluation is on the split {split!r}")
     check_positions(architecture, max(map(len, prompts.ids)) + config.max_completion_length)
 
     model = load_model(config.model).to(world.device).eval()

@@ -2,7 +2,9 @@
 
 import array
 import contextlib
+import functools
 import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +14,10 @@ from .config import Config
 from .data import Examples, MissingSplitError, Prompts, Reading, count_overlap, encode_prompts, hold_out, load_examples
 from .rewards import Rewards
 from .tasks import PREFIX, Example, task_examples
+from .terminal import remark
 
 _MOST_HELD_OUT = 500
+_MANY_PROMPTS = 50_000
 # Tokens an evaluation may sample on a CPU, when the user chose neither its data nor its size. A few minutes' worth.
 _CPU_EVALUATION_TOKENS = 20_000
 
@@ -27,6 +31,11 @@ class Splits:
     def identity(self) -> dict[str, Any]:
         """Equal for equal prompts, wherever they were read from."""
         return {"train": _identify(self.train), "eval": self.eval and _identify(self.eval)}
+
+    @functools.cached_property
+    def columns(self) -> dict[str, str]:
+        """A digest of what rewards read besides the prompts."""
+        return {"train": _digest_columns(self.train), "eval": _digest_columns(self.eval)}
 
 
 def read_examples(source: Any, config: Config, split: str | None = None) -> Examples:
@@ -63,8 +72,12 @@ def prepare_splits(
     train_source: Any, eval_source: Any, tokenizer: Any, rewards: Rewards, config: Config, *, on_cpu: bool
 ) -> Splits:
     examples = read_examples(train_source, config)
+    if len(examples) >= _MANY_PROMPTS:
+        remark(f"note: checking and tokenizing {len(examples):,} prompts, which takes a while")
     rewards.check(examples)
     train, held_out, notes = _divide(examples, train_source, eval_source, config)
+    if held_out:
+        rewards.check(held_out)
 
     affordable = max(1, _CPU_EVALUATION_TOKENS // (config.max_completion_length * (1 + config.eval_samples)))
     if on_cpu and eval_source is None and config.eval_size is None and len(held_out) > affordable:
@@ -75,7 +88,6 @@ def prepare_splits(
     train_prompts, train_notes = encode(train, tokenizer, config, "training")
     if not held_out:
         return Splits(train_prompts, None, notes + train_notes)
-    rewards.check(held_out)
     eval_prompts, eval_notes = encode(held_out, tokenizer, config, "evaluation")
     if overlap := count_overlap(train_prompts.examples, eval_prompts.examples):
         eval_notes.append(
@@ -116,3 +128,11 @@ def _identify(prompts: Prompts) -> dict[str, Any]:
     for ids in prompts.ids:
         digest.update(array.array("q", [len(ids), *ids]))
     return {"prompts": len(prompts), "too_long": prompts.too_long, "sha256": digest.hexdigest()}
+
+
+def _digest_columns(prompts: Prompts | None) -> str:
+    # Other objects count by their type alone, since their text may hold an address.
+    encoder, digest = json.JSONEncoder(skipkeys=True, default=lambda value: type(value).__name__), hashlib.sha256()
+    for example in prompts.examples if prompts else ():
+        digest.update(encoder.encode({name: example[name] for name in sorted(example) if name != "prompt"}).encode())
+    return digest.hexdigest()

@@ -1,5 +1,6 @@
 """Plain output. What a user or a model wrote is shown, never obeyed."""
 
+import contextlib
 import sys
 
 
@@ -14,5 +15,6 @@ def say(line: str) -> None:
 
 
 def remark(line: str) -> None:
-    """A note, warning or error, on standard error."""
-    print(printable(line), file=sys.stderr, flush=True)
+    """A note, warning or error, on standard error. If nobody is reading, the work goes on."""
+    with contextlib.suppress(OSError):
+        print(printable(line), file=sys.stderr, flush=True)

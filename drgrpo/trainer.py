@@ -167,6 +167,8 @@ class Trainer:
         return {
             "model": self.model.name_or_path,
             "rewards": dict(zip(self.collector.rewards.names, self.collector.rewards.weights, strict=True)),
+            "columns_sha256": self.splits.columns,
+            "frozen_sha256": self.updater.frozen_digest(),
             "dtype": str(self.model.dtype).removeprefix("torch."),
             "budget": asdict(self.budget),
             "device": device_name(self.world.device),

@@ -67,3 +67,11 @@ def test_a_missing_column_is_found_in_either_split():
     for train, eval in [(bare, ROWS), (ROWS, bare)]:
         with pytest.raises(UsageError, match="--answer-column"):
             prepare(train, eval)
+
+
+def test_many_prompts_are_announced_before_the_wait(monkeypatch, capsys):
+    prepare()
+    assert not capsys.readouterr().err
+    monkeypatch.setattr("drgrpo.splits._MANY_PROMPTS", 200)
+    prepare()
+    assert "tokenizing 200 prompts" in capsys.readouterr().err

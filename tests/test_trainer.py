@@ -162,6 +162,19 @@ def test_truncated_completions(tmp_path, capsys, policy):
     assert capsys.readouterr().err.count("truncated completions were rewarded") == (policy == "warn")
 
 
+@pytest.mark.parametrize(
+    ("settings", "warning"),
+    [
+        ({"rewards": lambda completions, **_: [None] * len(completions)}, "every reward was None"),
+        ({"truncated_completions": "mask"}, "every completion was truncated"),
+        ({"truncated_completions": "zero"}, "every completion was truncated"),
+    ],
+)
+def test_steps_that_can_teach_nothing_are_reported_once(tmp_path, capsys, settings, warning):
+    make_trainer(tmp_path, max_completion_length=1, eval_size=0, **settings).train()
+    assert capsys.readouterr().err.count(warning) == 1
+
+
 def test_rewards_get_what_trl_gives_them_and_their_weights():
     def level_of(prompts, answer, level, trainer_state, log_metric, log_extra, **_):
         assert [EXAMPLES[i] for i in level] == [

@@ -36,7 +36,7 @@ def describe_evaluation(record: dict[str, Any]) -> str:
     if samples := record.get("samples"):
         parts.append(f"sampled accuracy {record['sampled_accuracy']:.1%}")
         parts.append(f"pass@{samples} {record[f'pass@{samples}']:.1%}")
-    return ", ".join(parts)
+    return ", ".join([*parts, f"by {record['verifier']}"])
 
 
 def describe_summary(summary: dict[str, Any]) -> list[str]:
@@ -45,7 +45,7 @@ def describe_summary(summary: dict[str, Any]) -> list[str]:
         after = summary["after"]
         chance = "within noise" if after["p_value"] >= 0.05 else "beyond noise"
         lines += [
-            f"Before: {describe_evaluation(before)}",
+            f"Before: {describe_evaluation(before)}" + f", at step {before['step']}" * bool(before["step"]),
             f"After:  {describe_evaluation(after)}",
             f"Greedy: {after['fixed']} fixed, {after['broken']} broken, {chance} (paired p = {after['p_value']:.2g})",
         ]

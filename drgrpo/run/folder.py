@@ -4,6 +4,7 @@ import itertools
 import json
 import platform
 import time
+from collections.abc import Iterator
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -13,15 +14,17 @@ from .. import __version__
 from ..config import Config
 from ..errors import UsageError
 from ..terminal import remark
+from .checkpoint import list_checkpoints
 from .files import discard, is_draft, read_record, to_json, write_record
 
 CONFIG = "config.json"
 SUMMARY = "summary.json"
+FINAL = "final"
 _LOCK = ".lock"
 _PACKAGES = ("torch", "transformers", "tokenizers", "peft", "datasets", "triton", "nvidia-cutlass-dsl", "math-verify")
 
 # What may differ when a run is resumed: its budget, its reporting, how it fits in memory, where the data lies,
-# and the rewards, since a failing one is a reason to resume.
+# and the rewards and what they read, since a failing one is a reason to resume.
 _MAY_CHANGE = frozenset(
     {"max_steps", "max_minutes", "max_sampled_tokens"}
     | {"output_dir", "resume", "save_steps", "save_total_limit", "save_merged"}
@@ -57,6 +60,11 @@ class RunFolder:
         self._lock = _lock(self.path)
         try:
             _check_content(self.path, config, data)  # Another run may have come and gone since the first look.
+            if _is_run(self.path) and read_record(self.path / CONFIG)["frozen_sha256"] != setting["frozen_sha256"]:
+                raise UsageError(
+                    f"the run in {self.path} began from other weights, which its adapter or its KL term needs:"
+                    " resume with the model as it was at step 0"
+                )
             for leftover in filter(is_draft, self.path.iterdir()):
                 discard(leftover)
         except BaseException:
@@ -67,9 +75,8 @@ class RunFolder:
     def begin(self) -> None:
         """Nothing of an earlier attempt changes before this."""
         if _is_run(self.path):
-            before, now = read_record(self.path / CONFIG)["rewards"], self._record["rewards"]
-            if before != now:
-                remark(f"warning: the rewards were {before} and are now {now}, so earlier figures are not comparable")
+            for change in _changes_in_scoring(read_record(self.path / CONFIG), self._record):
+                remark(f"warning: {change}, so earlier figures are not comparable")
         write_record(self.path / CONFIG, self._record)
         discard(self.path / SUMMARY)
 
@@ -111,6 +118,11 @@ def _check_content(path: Path, config: Config, data: dict[str, Any]) -> None:
         raise UsageError(f"{path} is not empty, and holds no run: choose another output_dir")
     if not config.resume:
         raise UsageError(f"{path} already holds a run: continue it with --resume, or choose another output_dir")
+    if (path / FINAL).exists() and not list_checkpoints(path):
+        raise UsageError(
+            f"{path} has a trained model and no checkpoint to resume from:"
+            f" train on with --model {path / FINAL} and another output_dir"
+        )
     saved = read_record(path / CONFIG)
     before = json.loads(to_json(asdict(Config.from_dict(saved["config"]))))
     for name, value in json.loads(to_json(asdict(config))).items():
@@ -120,6 +132,14 @@ def _check_content(path: Path, config: Config, data: dict[str, Any]) -> None:
     for split, identity in data.items():
         if identity != saved["data"][split]:
             raise UsageError(f"the run in {path} had other {split} prompts: resume with the same data and tokenizer")
+
+
+def _changes_in_scoring(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+    if before["rewards"] != now["rewards"]:
+        yield f"the rewards were {before['rewards']} and are now {now['rewards']}"
+    for split, digest in now["columns_sha256"].items():
+        if digest != before["columns_sha256"][split]:
+            yield f"answers or other columns of the {split} data have changed"
 
 
 def _is_run(path: Path) -> bool:

@@ -15,11 +15,12 @@ from ..evaluate import evaluate, paired_change
 from ..groups import Group
 from ..rewards import RewardError
 from ..terminal import remark
+from .advice import Advice
 from .agreement import on_main, together
 from .checkpoint import checkpoint_path, newest_intact, seal
 from .display import Display, describe_evaluation, describe_summary
 from .files import discard, draft_of, publish, write_record
-from .folder import SUMMARY, RunFolder
+from .folder import FINAL, SUMMARY, RunFolder
 from .log import Log
 from .signals import StopSignals, exception_for
 from .usage import spare_bytes
@@ -42,7 +43,7 @@ class Run:
         self._signals = StopSignals()
         self._exits = ExitStack()
         self._saved_step: int | None = None
-        self._warned_of_truncation = False
+        self._advice = Advice(self._config)
 
     def __enter__(self) -> Self:
         with ExitStack() as self._exits:
@@ -102,7 +103,9 @@ class Run:
         record = asdict(self._trainer.progress) | evaluate(self._trainer.collector, prompts, on_progress).record()
         if spare_bytes(self._world.device) < spare * (1 - _EVALUATION_MAY_KEEP):
             self._trainer.collector.engine.release()
-        record |= paired_change((self._history or [record])[0]["greedy_correct"], record["greedy_correct"])
+        record |= self._yardstick() | paired_change(
+            (self._history or [record])[0]["greedy_correct"], record["greedy_correct"]
+        )
         self._history.append(record)
         self._on_main(lambda: self._evaluations.append(record))
         self._announce(lambda: self._announce_evaluation(record))
@@ -116,7 +119,7 @@ class Run:
             self._saved_step = self._step
 
     def finish(self) -> dict[str, Any]:
-        final = self.folder / "final"
+        final = self.folder / FINAL
         with self._draft(final, self._trainer.save_model) as draft:
             self._on_main(lambda: publish(draft, final))
         summary = self._on_main(lambda: self._conclude({"status": "finished", "model": str(final)}))
@@ -142,7 +145,14 @@ class Run:
             self._display.line(f"Resuming {self.folder} from step {self._step}.")
         else:
             self._display.line(f"Starting in {self.folder}{': it has no checkpoint' * self._config.resume}.")
-        return self._evaluations.read()
+        if missing := self._step - len(self._metrics.read()):
+            remark(f"warning: {self._metrics.path} has lost {missing} of its lines up to step {self._step}")
+        # Under another verifier or other answers, the run is measured from a new baseline.
+        return [record for record in self._evaluations.read() if self._yardstick().items() <= record.items()]
+
+    def _yardstick(self) -> dict[str, str]:
+        trainer = self._trainer
+        return {"verifier": trainer.collector.rewards.names[0], "columns_sha256": trainer.splits.columns["eval"]}
 
     def _log_step(self, step: "Step") -> None:
         self._metrics.append(step.metrics)
@@ -152,7 +162,7 @@ class Run:
 
     def _announce_step(self, step: "Step") -> None:
         self._display.step(step.metrics, self._trainer.budget.share_spent(self._trainer.progress))
-        self._warn_of_truncation(step.groups)
+        self._advice.consider(step.groups, self._step)
         for callback in self._callbacks:
             callback.on_step(dict(step.metrics))
 
@@ -166,16 +176,6 @@ class Run:
             "completions": completions,
         }
 
-    def _warn_of_truncation(self, groups: Sequence[Group]) -> None:
-        if self._config.truncated_completions != "warn" or self._warned_of_truncation:
-            return
-        if count := sum(c.truncated and (c.reward or 0) > 0 for group in groups for c in group.completions):
-            self._warned_of_truncation = True
-            remark(
-                f"warning: {count} truncated completions were rewarded at step {self._step}, which teaches the model"
-                " not to finish: raise max_completion_length, or set truncated_completions to zero, mask or score"
-            )
-
     def _announce_evaluation(self, record: dict[str, Any]) -> None:
         self._display.line(f"Evaluation at step {self._step}: {describe_evaluation(record)}")
         for callback in self._callbacks:
@@ -186,6 +186,7 @@ class Run:
         try:
             on_main(self._world, work)
         except Exception:
+            self.check_signals()  # The output may have closed because of one.
             self._save_before_stopping()
             raise
 

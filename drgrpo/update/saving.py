@@ -1,6 +1,8 @@
 """The trained weights and the optimizer's state, on disk. The main rank writes; every rank must call."""
 
 import copy
+import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +64,15 @@ def load_state(optimizer: MasterOptimizer, folder: Path) -> None:
             for key, value in {"master": master, **optimizer.state_of(name)}.items():
                 value.copy_(file.get_tensor(f"{key}/{name}"))
     optimizer.publish()
+
+
+def digest(weights: Sequence[Tensor]) -> str:
+    """From about 1,000 values of each, in bfloat16, so that it is quick and the same in either working precision."""
+    hashed = hashlib.sha256()
+    for weight in weights:
+        sample = weight.detach().flatten()[:: (weight.numel() >> 10) | 1]
+        hashed.update(sample.bfloat16().float().cpu().numpy().tobytes())
+    return hashed.hexdigest()
 
 
 def save_model(model: Any, masters: dict[str, Tensor], folder: Path, merge_lora: bool) -> None:

@@ -36,8 +36,10 @@ class Updater:
         self._objective = Objective(config.epsilon, epsilon_high, config.beta, config.importance_cap)
         self.optimizer = MasterOptimizer(self.model, working_dtype(config, self.model.device), config, world)
         self._policy = self._reference = Policy(self.model, config, self.optimizer)
+        self._frozen = [weight for weight in self.model.parameters() if not weight.requires_grad]
         if config.beta and not has_adapter(self.model):
-            self._reference = Policy(copy.deepcopy(self.model).requires_grad_(False), config, self.optimizer)
+            reference = copy.deepcopy(self.model).requires_grad_(False)
+            self._reference, self._frozen = Policy(reference, config, self.optimizer), list(reference.parameters())
 
     def step(
         self,
@@ -72,6 +74,10 @@ class Updater:
     def release(self) -> None:
         """Give back the memory that is kept between steps only for speed."""
         self._policy.release()
+
+    def frozen_digest(self) -> str:
+        """Of the weights that training needs and `save_state` leaves out."""
+        return saving.digest(self._frozen)
 
     def save_state(self, folder: str | os.PathLike[str]) -> None:
         """Write the masters and AdamW's state. Every rank calls this, and the main one writes."""

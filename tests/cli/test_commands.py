@@ -65,7 +65,14 @@ def test_own_training_data_drops_the_recipes_evaluation_data_but_not_a_files(tmp
         ("train {job} --output-dir {folder}", "holds no run"),
         ("train {folder}/typo.toml", "did you mean num_generations?"),
         ("train {folder}/broken.toml", "line 1"),
-        ("train {job} --lr 1", "unexpected --lr"),
+        ("train {job} --xy 1", "unexpected --xy"),
+        ("train {job} --lr 1", "did you mean --learning-rate?"),
+        ("train {job} --per-device-train-batch-size 1", "did you mean --prompts-per-step?"),
+        ("train {folder}/sections.toml", "move those under 'train' to the top level"),
+        ("train {job} --train-data {folder}/bare.csv", "or add a header"),
+        ("train {job} --reward math_answer --train-data {folder}/gold.csv", "gold.csv, line 4 ('b')"),
+        ("train {job} --reward math_answer --eval-data {folder}/gold.csv", "gold.csv, line 4 ('b')"),
+        ("train {job} --reward {folder}/one.py:one", "did you mean 'completions'?"),
         ("train --resume --output-dir {folder}/typo", "holds no run to resume"),
         ("train --reward exact_match {job}", "put the recipe first"),
         ("train gsm8", "did you mean gsm8k?"),
@@ -80,6 +87,10 @@ def test_a_mistake_is_one_line_before_the_model_loads(job, tmp_path, capsys, mon
     monkeypatch.setattr(trainer, "load_model", lambda name: pytest.fail("the model was loaded"))
     (tmp_path / "typo.toml").write_text("num_generation = 4")
     (tmp_path / "broken.toml").write_text("beta = = 4")
+    (tmp_path / "sections.toml").write_text("[train]\nbeta = 0")
+    (tmp_path / "bare.csv").write_text("What is 1 + 1?,2\nWhat is 1 + 2?,3\n")
+    (tmp_path / "gold.csv").write_text("prompt,answer\na,1\n\nb,N/A\n")
+    (tmp_path / "one.py").write_text("def one(completion): ...")
     capsys.readouterr()
     assert main(arguments.format(job=job, folder=tmp_path).split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
@@ -96,7 +107,7 @@ def test_a_reward_file_trains_and_eval_agrees_with_the_run(job, tmp_path, capsys
 
     assert main(["eval", *shared, "--model", str(tmp_path / "run" / "final"), "--limit", "8", "--json"]) == 0
     record = json.loads(capsys.readouterr().out)
-    for key in ("prompts", "greedy_correct", "greedy_interval", "sampled_accuracy", "pass@2"):
+    for key in ("prompts", "greedy_correct", "greedy_interval", "sampled_accuracy", "pass@2", "verifier"):
         assert record[key] == after[key]
     assert main(["eval", *shared, "--limit", "3"]) == 0
     assert "3 prompts), sampled accuracy" in capsys.readouterr().out

@@ -6,7 +6,9 @@ import math
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +16,16 @@ import torch
 from drgrpo import Callback
 from drgrpo.errors import UsageError
 from drgrpo.rewards import RewardError
-from tests.training import EXAMPLES, assert_same_run, checkpoints, make_trainer, noisy, read_lines
+from tests.training import (
+    EXAMPLES,
+    assert_same_run,
+    byte_model,
+    checkpoints,
+    make_trainer,
+    noisy,
+    read_lines,
+    starts_even,
+)
 
 # Six steps cross an epoch's end, and the reward draws from Python's generator.
 JOB = {"rewards": noisy, "max_steps": 6, "save_steps": 2, "eval_steps": 3, "completions_steps": 1, "warmup_steps": 3}
@@ -94,14 +105,60 @@ def test_a_death_at_any_write_loses_nothing(tmp_path, monkeypatch):
         assert_same_run(death, run)
 
 
-@pytest.mark.parametrize(("number", "exception"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
-def test_a_signal_saves_first(tmp_path, unbroken, number, exception):
+@pytest.fixture
+def hang_ups():
+    """Sets what they do, which depends on how the tests were started."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield lambda action: signal.signal(signal.SIGHUP, action)
+    signal.signal(signal.SIGHUP, before)
+
+
+@pytest.mark.parametrize(
+    ("number", "exception"),
+    [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit), (signal.SIGHUP, SystemExit)],
+)
+def test_a_signal_saves_first(tmp_path, unbroken, hang_ups, number, exception):
     handler = signal.getsignal(number)
     with pytest.raises(exception):
         make_trainer(tmp_path, callbacks=[AtStep(3, lambda: signal.raise_signal(number))], **JOB).train()
     assert (checkpoints(tmp_path), status(tmp_path)) == (["checkpoint-2", "checkpoint-3"], "interrupted")
     assert signal.getsignal(number) is handler
     resume_and_compare(tmp_path, unbroken)
+
+
+def test_a_run_under_nohup_goes_on(tmp_path, hang_ups):
+    hang_ups(signal.SIG_IGN)
+    summary = make_trainer(tmp_path, callbacks=[AtStep(1, lambda: signal.raise_signal(signal.SIGHUP))]).train()
+    assert summary["step"] == 3
+
+
+def test_ctrl_c_saves_even_if_it_also_ends_the_reader_of_the_output(tmp_path, monkeypatch):
+    def broken(*_):
+        raise BrokenPipeError
+
+    trainer, closed = make_trainer(tmp_path, **JOB), SimpleNamespace(write=broken)
+    update = trainer.updater.step
+
+    def interrupted(*arguments):
+        for owner, name, value in ((sys, "stdout", closed), (sys, "stderr", closed), (os, "write", broken)):
+            monkeypatch.setattr(owner, name, value)
+        signal.raise_signal(signal.SIGINT)
+        return update(*arguments)
+
+    trainer.updater.step = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        try:
+            trainer.train()
+        finally:
+            monkeypatch.undo()
+    assert (checkpoints(tmp_path), status(tmp_path)) == (["checkpoint-1"], "interrupted")
+
+
+def test_a_stopped_run_gives_its_model_when_resumed_with_a_spent_budget(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        make_trainer(tmp_path, callbacks=[AtStep(3, lambda: 1 / 0)], **JOB).train()
+    summary = make_trainer(tmp_path, resume=True, **JOB | {"max_steps": 1}).train()
+    assert summary["step"] == summary["after"]["step"] == 3 and (tmp_path / "final" / "config.json").is_file()
 
 
 @pytest.mark.parametrize(
@@ -187,3 +244,42 @@ def test_another_experiment_is_refused(unbroken, change, message):
 def test_another_reward_is_a_warning(tmp_path, unbroken, capsys):
     make_trainer(shutil.copytree(unbroken, tmp_path / "run"), resume=True, reward_weights=[2], **JOB).train()
     assert "were {'noisy': 1.0} and are now {'noisy': 2.0}" in capsys.readouterr().err
+
+
+def test_a_trained_model_whose_checkpoints_are_gone_is_not_trained_over(tmp_path, unbroken):
+    run = shutil.copytree(unbroken, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoint-*"))
+    with pytest.raises(UsageError, match="has a trained model and no checkpoint"):
+        make_trainer(run, resume=True, **JOB | {"max_steps": 1}).train()
+    assert_same_run(run, unbroken)
+
+
+@pytest.mark.parametrize("settings", [{"lora_rank": 2}, {"beta": 0.1}], ids=str)
+def test_other_frozen_weights_are_refused(tmp_path, settings):
+    make_trainer(tmp_path, max_steps=1, **settings).train()
+    with pytest.raises(UsageError, match="began from other weights"):
+        make_trainer(tmp_path, model=byte_model(seed=1), resume=True, **settings).train()
+    assert (len(read_lines(tmp_path / "metrics.jsonl")), status(tmp_path)) == (1, "finished")
+
+
+@pytest.mark.parametrize(
+    ("change", "warning", "baseline"),
+    [
+        ({"examples": [example | {"answer": "0"} for example in EXAMPLES]}, "columns of the eval data", 6),
+        ({"examples": [example | {"level": object()} for example in EXAMPLES]}, "columns of the train data", 6),
+        ({"rewards": starts_even}, "are now {'starts_even'", 6),
+        ({"rewards": [noisy, starts_even]}, "are now {'noisy'", 0),
+    ],
+)
+def test_another_yardstick_starts_a_new_baseline(tmp_path, unbroken, capsys, change, warning, baseline):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    summary = make_trainer(run, resume=True, **JOB | {"max_steps": 7} | change).train()
+    assert (summary["before"]["step"], summary["after"]["step"]) == (baseline, 7)
+    assert warning in capsys.readouterr().err
+
+
+def test_lost_lines_of_metrics_are_reported(tmp_path, unbroken, capsys):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    lines = (run / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (run / "metrics.jsonl").write_text("".join(lines[:2]))
+    make_trainer(run, resume=True, **JOB).train()
+    assert "has lost 4 of its lines" in capsys.readouterr().err
