@@ -70,9 +70,9 @@ class Run:
             if isinstance(error, RewardError):
                 self._save_before_stopping()
             if self._world.is_main:
-                status = "failed" if isinstance(error, Exception) else "interrupted"
+                status, cause = ("failed", str(error)) if isinstance(error, Exception) else ("interrupted", "")
                 with suppress(OSError):  # A full disk must not hide the error that is on its way up.
-                    self._conclude({"status": status, "error": str(error) or None})
+                    self._conclude({"status": status, "error": cause or None})
 
     def check_signals(self) -> None:
         """If any process was told to stop, all save and raise."""
