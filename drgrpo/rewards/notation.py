@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 
 _FRACTION_PART = r"(?:\{ ?(-?[\d.,]{1,30}) ?\}|(\d))"
 _STYLE = re.compile(
@@ -20,15 +21,19 @@ def _unstyled(match: re.Match[str]) -> str:
     return " " + inside if inside[:1].isalpha() else inside
 
 
-_REWRITES = [
+def _as_list(match: re.Match[str]) -> str:
+    return match[1] + match[2].replace("=", ", ")
+
+
+_REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"<<[^<>\n]{0,200}>>", ""),  # GSM8K's calculator notes
+    (r"\n[ \t]*+[-*•] ", "\n"),  # a bullet is no minus
     (r"</?[a-z]{1,10} ?/?>|<\|\w{1,30}\|>", " "),  # tags, and special tokens that were left in
     (r"\^ ?\{?(?:\\(?:text|mathrm)\{)?(st|nd|rd|th)\b\}{0,2}", r"\1"),
     (r"\{,\}|,\\!", ","),
     (r"\\\\", "\n"),
     (r"\\[,;: ]|\\q?quad|&(?= ?=)", " "),
     (r"\^ ?(?:\\circ|\{\\circ\})|\\degree", "°"),
-    (r"\\approx|≈", "="),
     (r"\\(?:Rightarrow|rightarrow|implies|therefore|to)\b|[-=]>|[→⇒∴]", " so "),
     (r"\\times|\\cdot(?!s)|[\u00d7·⋅]", "*"),
     (r"\\div|[÷\u2044]", "/"),
@@ -39,6 +44,8 @@ _REWRITES = [
     (r"(?<=\d)\*\*(?=\d)", "^"),
     (r"(?<![\w)*])([*_])(?![\s*])([^*_\n]{1,80}+)(?<!\s)\1(?![\w(*])", r"\2"),  # italics
     (r"[^\S\n]+", " "),
+    (r"(\A|[\n:]|\bis|\b[a-z] ?=)( ?\d++(?: ?= ?\d++)++)(?= ?\.?(?:\n|\Z)|\. )", _as_list),  # 17 = 18 is no calculation
+    (r"\\approx|≈", "="),
 ]
 _COMPILED = [(re.compile(pattern), replacement) for pattern, replacement in _REWRITES]
 

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
+from .cues import COMPARISON
+
 MAX_DIGITS = 1000
 ROUNDED_PLACES = 6
 
@@ -25,12 +27,34 @@ _NUMBER = re.compile(
 
 _UNIT = r"[°)]{0,3}(?:[ /]?[a-z]{1,20}+){0,3}"
 _OPERATION = re.compile(
-    rf"{_UNIT} ?(?:[-+*/^]|(?<= )(?:x|plus|minus|times|(?:divided|multiplied) by)) ?\(*|[:.]|x|\)?\(", re.IGNORECASE
+    rf"{_UNIT} ?(?:[-+*/^]|(?<= )(?:x|plus|minus|times|(?:divided|multiplied) by)) ?\(*|[:.']|x|\)?\("
+    rf"| {COMPARISON} |,? (?:r|(?:with a )?remainder(?: of)?) ",
+    re.IGNORECASE,
+)
+# A unit and the next smaller one make one amount, as in 5 hours 30 minutes.
+_MIXED_UNITS = re.compile(
+    "|".join(
+        rf" ?(?:{large})s?\.?,? (?:and )?\d{{1,3}} ?(?:{small})s?\b"
+        for large, small in [
+            ("year", "month"),
+            ("week", "day"),
+            ("day", "hour"),
+            ("hour|hr|h", "minute|min|m"),
+            ("minute|min", "second|sec|s"),
+            ("foot|feet|ft", "inch|inche|in"),
+            ("meter|metre|m", "centimeter|centimetre|cm"),
+            ("pound|lb", "ounce|oz"),
+            ("kilogram|kg", "gram|g"),
+            ("dollar", "cent"),
+        ]
+    ),
+    re.IGNORECASE,
 )
 _EQUALS = re.compile(rf"{_UNIT}\s{{0,3}}(?:=|equals) ?\(*", re.IGNORECASE)
 # A number in these surroundings is a part of something else, or is denied, or is only a bound.
 _SPOILED_BEFORE = re.compile(
     r"(?:[\w)] ?\+|[*/^_√±<>≤≥≠]|!=|[<>]=|\b[a-z] ?-|\\[a-z]{2,12}|[}\]]\{|sqrt|square root of"
+    r"|\b(?:twice|thrice|double|triple|(?:half|thirds?|quarters?|fourths?|fifths?|tenths?) of)"
     r"|(?:\bnot|n't|\bnever)(?: be| equal to| equal)?|\b(?:than|instead of))[ ({]{0,3}\Z",
     re.IGNORECASE,
 )
@@ -38,7 +62,8 @@ _SPOILED_AFTER = re.compile(
     r"\)? ?(?:[*+^√π±<>≤≥?]|[-=/]\s{0,9}\Z|[-/] ?[a-z]\b(?<![hsmgl])|x\b"
     r"|squared|cubed|(?:pi|sqrt|sin|cos)\b|\.?\\(?:overline|bar|dot)\b"
     r"|\\(?:pi|sqrt|[dt]?frac|sin|cos|tan|log|ln|pm|[lg]eq?|theta|alpha)(?![a-z])"
-    r"|(?:is|was) (?:wrong|incorrect|not the))|[abceinxyz]{1,3}\b(?<!in)|[eE][-+]?\d"
+    r"|(?:[a-z]{1,20} )?and (?:a|one|two|three)[ -](?:half|third|quarter|fourth)s?\b(?! of)"
+    r"|(?:is|was) (?:wrong|incorrect|not the))|[abceinxyz]{1,3}\b(?<!in)|[eE][-+]?\d|[Rrh]\d"
 )
 
 
@@ -73,7 +98,7 @@ def find_quantities(text: str, offset: int = 0) -> list[Quantity]:
     expressions: list[Quantity] = []
     for match in _NUMBER.finditer(text):
         start, end = match.span()
-        if expressions and _joins(_OPERATION, text, expressions[-1], start):
+        if expressions and _continues(text, expressions[-1], start):
             expressions[-1] = Quantity(expressions[-1].start, end, None, is_calculation=True)
         else:
             is_spoiled = _SPOILED_BEFORE.search(text, max(start - 20, 0), start) or _SPOILED_AFTER.match(text, end)
@@ -88,6 +113,11 @@ def find_quantities(text: str, offset: int = 0) -> list[Quantity]:
         else:
             chains.append(side)
     return [replace(chain, start=chain.start + offset, end=chain.end + offset) for chain in chains]
+
+
+def _continues(text: str, previous: Quantity, start: int) -> bool:
+    mixed = _MIXED_UNITS.match(text, previous.end)
+    return _joins(_OPERATION, text, previous, start) or (mixed is not None and start < mixed.end())
 
 
 def _joins(link: re.Pattern[str], text: str, previous: Quantity, start: int) -> bool:

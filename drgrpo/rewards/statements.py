@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from .prose import CORRECTION, DOUBT, SENTENCE_END
+from .cues import CORRECTION, DOUBT, SENTENCE_END
 
 WINDOW = 20_000  # characters read, from the end of a completion
 MAX_STATEMENT = 1_200
@@ -25,7 +25,9 @@ _MARKER = re.compile(
 )
 _ENCLOSED = re.compile(r"\\(?:boxed|fbox) ?\{|<answer>", re.IGNORECASE)
 _BRACE = re.compile(r"\\.|[{}]")
-_LEAD_IN = re.compile(r"(?:\s|\*\*(?=\s)|\\\[|\$\$){0,40}+")
+_NEW_QUESTION = re.compile(r"\n[ #*]{0,9}(?:(?:Question|Q|Problem|Human|User)\**:|\[Question\])")
+_LEAD_IN = re.compile(r"(?:\n *[-*•] |\s|\*\*(?=\s)|(?:\\\[|\$\$)\s{0,9}){0,40}+")
+_BULLETS = re.compile(r"[* ]{0,9}(?:\s{1,9}[-*•] [^\n]{1,200}+){2}")
 _HEADING = re.compile(r"\**(?:\d{1,2}[.)] \**[A-Za-z]|[A-Za-z]{2,}\b[^\n]*[ :])")
 _WORD = re.compile(r"(?<![\\a-z])[a-z]{2,}")
 _EMPTY_WORDS = {"the", "answer", "is", "it", "so", "and", "also"}
@@ -44,11 +46,20 @@ class Statement:
 
 def visible_reply(completion: str) -> str:
     """What follows the thinking. A chat template may have opened the block, so its end is enough."""
-    reply = completion.rpartition("</think>")[2]
-    if "<think>" in reply:
+    reply = completion.rpartition("</think>")[2].rpartition("</thinking>")[2]
+    if "<think>" in reply or "<thinking>" in reply:
         return ""
     # The cut must not make a number of another's tail.
     return reply if len(reply) <= WINDOW else re.sub(r"\A[\d.,/]*", "", reply[-WINDOW:])
+
+
+def first_turn(reply: str) -> str:
+    """A base model that has marked its answer may go on to ask itself another question."""
+    if not _NEW_QUESTION.search(reply):
+        return reply
+    answered = next((statement.end for statement in find_statements(reply) if statement.text), len(reply))
+    question = _NEW_QUESTION.search(reply, answered)
+    return reply[: question.start()] if question else reply
 
 
 def find_statements(reply: str) -> list[Statement]:
@@ -81,7 +92,8 @@ def _read_statement(reply: str, marker: re.Match[str]) -> Statement | None:
         return None
     # "Answer:" at the very top often opens the working, not the result.
     is_label = marker["phrase"] and marker[0].lower().strip("*: ") == "answer" and marker.start() < 8
-    if is_label and ("=" in text or re.match(r"\W*[A-Za-z]{2}", text)) and re.search(r"\d", rest[len(text) :]):
+    is_working = "=" in text or re.match(r"\W*[A-Za-z]{2}", text) or _BULLETS.match(reply, marker.end())
+    if is_label and is_working and re.search(r"\d", rest[len(text) :]):
         return None
     if following := _MARKER.search(text):
         text = text[: following.start()]

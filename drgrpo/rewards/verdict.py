@@ -7,24 +7,18 @@ from typing import Any
 from ..data.table import quote
 from ..errors import UsageError
 from . import symbolic
+from .choices import is_choice, offers_a_choice, opening_choice
+from .cues import DENIES_NEXT, DOUBT, RETRACTION, SENTENCE_END
 from .notation import plain
-from .prose import DOUBT, SENTENCE_END, concluding_number, stated_number
+from .prose import concluding_number, stated_number
 from .quantities import Number, find_quantities
-from .statements import Statement, find_statements, is_hedged, visible_reply
+from .statements import Statement, find_statements, first_turn, is_hedged, visible_reply
 
 _CONTEXT = 150  # characters on each side of a marked answer in which another may be offered
-_RETRACTION = re.compile(
-    r"\b(?:that|this)(?: is|'s| was) (?:wrong|incorrect|not right|not correct)|\bscratch that|\bcorrection:"
-    r"|(?<!if )\bi made an? (?:mistake|error)|\bno,? wait|\bwait,? no\b"
-    # A milder word takes an answer back only where another value follows.
-    r"|\b(?:wait|oops|sorry|actually|no,)[^=\n]{0,80}?\b(?:it's|it is|should be|i meant?|total is)(?= \W{0,3}\d)",
-    re.IGNORECASE,
-)
 _CALLED_WRONG = re.compile(r"(?:[}$\\)\]*]|</answer>){0,6} (?:is|was) (?:wrong|incorrect)\b", re.IGNORECASE)
 _GIVES_UP = re.compile(
     r"\W*(?:unknown|unclear|undefined|undetermined|impossible|none|n/a|not (?:known|given|possible|clear))\b", re.I
 )
-_DENIAL = re.compile(r"(?:\bnot|n't)(?: be)?[ $\\(]*\Z", re.IGNORECASE)
 # What stands in for a missing value, and numbers as accountants and other locales write them: (12), 12-, 1.234.567.
 _UNREADABLE = re.compile(
     r"|n/a|nan|null|tbd|todo|#[a-z/0]+[!?]?|[-?.\s]+|\(\$?\d+(?:\.\d+)?\)|\(\$?\d{1,3}(?:,0\d\d)+\)|[\d.,]+ ?-"
@@ -44,11 +38,11 @@ _MATH_SPAN = re.compile(r"\$\$?([^$]{1,400}+)\$|\\\((.{1,400}?)\\\)|\\\[(.{1,400
 
 
 def is_correct(completion: str, answer: Any) -> bool:
-    gold, reply = read_gold(answer), visible_reply(completion)
+    gold, reply = read_gold(answer), first_turn(visible_reply(completion))
     if isinstance(gold, Number):
         number = final_number(reply)
         return number is not None and number.matches(gold)
-    expression = final_expression(reply)
+    expression = final_expression(reply, wants_choice=is_choice(_spelling(gold)))
     if not expression:
         return False
     if _spelling(expression) == _spelling(gold):
@@ -65,11 +59,8 @@ def final_number(reply: str) -> Number | None:
         return concluding_number(reply[retraction.end() :])
     if last.kind == "box" and re.search(r"\d!", last.text):  # Outside a box it is an exclamation mark.
         return None
-    before, after = reply[max(last.start - _CONTEXT, 0) : last.start], reply[last.end : last.end + _CONTEXT]
-    before = re.sub(r"(?:\\(?:boxed|fbox) ?\{|<answer>)\Z", " ", before)
-    if _DENIAL.search(before):
-        return None
-    number = stated_number(before, last.text, after.removeprefix("}") if last.kind == "box" else after)
+    before, after = _surroundings(reply, last)
+    number = None if DENIES_NEXT.search(plain(before)) else stated_number(before, last.text, after)
 
     def differs(earlier: Statement) -> bool:
         other = stated_number("", earlier.text, "")
@@ -78,29 +69,43 @@ def final_number(reply: str) -> Number | None:
     return None if is_hedged(reply, statements, differs) else number
 
 
+def _surroundings(reply: str, statement: Statement) -> tuple[str, str]:
+    before, after = reply[: statement.start][-_CONTEXT:], reply[statement.end :][:_CONTEXT]
+    before = re.sub(r"(?:\\(?:boxed|fbox) ?\{|<answer>)\Z", " ", before)
+    return before, after.removeprefix("}") if statement.kind == "box" else after
+
+
 def _is_an_answer(statement: Statement) -> bool:
     """Unlike "the answer is unknown", "the answer is as follows" says nothing of a number."""
     return statement.kind in ("box", "tag") or bool(re.search(r"\d", statement.text) or _GIVES_UP.match(statement.text))
 
 
 def _retraction(reply: str, statement: Statement) -> re.Match[str] | None:
-    return _CALLED_WRONG.match(reply, statement.end) or _RETRACTION.search(reply, statement.end)
+    return _CALLED_WRONG.match(reply, statement.end) or RETRACTION.search(reply, statement.end)
 
 
-def final_expression(reply: str) -> str | None:
+def final_expression(reply: str, wants_choice: bool) -> str | None:
     """For a gold answer that is not a number: the marked answer, else the last formula, else the whole reply."""
+    read = _choice if wants_choice else _formula
     if not (statements := find_statements(reply)):
-        return _formula(reply)
+        return read(reply)
     last = statements[-1]
-    expression = last.text if last.kind == "box" else _formula(last.text)
+    expression = last.text if last.kind == "box" and not wants_choice else read(last.text)
+    before, after = _surroundings(reply, last)
     rest = SENTENCE_END.split(reply[last.end :], maxsplit=1)[0]
-    if not expression or DOUBT.search(rest) or _retraction(reply, last):
+    if not expression or DOUBT.search(rest) or _retraction(reply, last) or DENIES_NEXT.search(plain(before)):
+        return None
+    if wants_choice and offers_a_choice(after):
         return None
 
     def differs(earlier: Statement) -> bool:
-        return _spelling(_formula(earlier.text) or "") not in ("", _spelling(expression))
+        return _spelling(read(earlier.text) or "") not in ("", _spelling(expression))
 
     return None if is_hedged(reply, statements, differs) else expression
+
+
+def _choice(text: str) -> str | None:
+    return opening_choice(text) or _formula(text)
 
 
 def _formula(text: str) -> str | None:
