@@ -5,7 +5,6 @@ Triton reduces the rows and turns them into their own gradient.
 """
 
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor
 
 from . import backends
 from .arguments import check
-from .reference import logprob as reference
 
 # Each chunk reads and writes the whole float32 weight gradient, which takes a GPU thousands of tokens to hide.
 GPU_SCRATCH_BYTES = 1280 << 20
@@ -29,7 +27,7 @@ def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature:
     Both results are float32 [tokens]. The entropy is for logging, and has no gradient.
     """
     _check(hidden, weight, targets, temperature)
-    kernels, targets = _kernels(hidden.device), targets.contiguous()
+    kernels, targets = backends.triton_or_reference("logprob", hidden.device), targets.contiguous()
     logprobs, entropy = _empty_scores(hidden)
     for span, logits in _logit_chunks(hidden, weight):
         logprobs[span], entropy[span], _ = kernels.score_rows(logits, targets[span], temperature)
@@ -53,7 +51,7 @@ def backpropagate_logprobs(
     Returns the log-probabilities, the entropies and the gradient of `hidden`.
     """
     _check(hidden, weight, targets, temperature)
-    kernels, targets = _kernels(hidden.device), targets.contiguous()
+    kernels, targets = backends.triton_or_reference("logprob", hidden.device), targets.contiguous()
     logprobs, entropy = _empty_scores(hidden)
     hidden_gradient = hidden.new_empty(hidden.shape)
     for span, logits in _logit_chunks(hidden, weight):
@@ -105,14 +103,6 @@ def _backward(ctx: Any, slopes: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
 
 
 token_logprobs.register_autograd(_backward, setup_context=_remember)
-
-
-def _kernels(device: torch.device) -> ModuleType:
-    if backends.triton_or_torch(device) == "torch":
-        return reference
-    from .triton_kernels import logprob
-
-    return logprob
 
 
 def _logit_chunks(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
