@@ -48,8 +48,8 @@ def run(function, *tool, **environment):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_clean_under_compute_sanitizer(tool):
     options = f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no", "--kernel-name-exclude=kns=at6native"
-    # The tools keep room for one barrier an instruction that makes any, but a product's threads each make their own.
-    options += ("--num-cuda-barriers=16",)
+    # A product's threads each make their own barriers, which overflows synccheck's table of them even at 64.
+    options += ("--num-cuda-barriers=1024",)
     # Inside the allocator's large blocks, an access out of bounds would go unseen.
     done = run(call_every_kernel, "compute-sanitizer", *options, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
     assert " 0 errors" in done.stdout or "(0 errors, 0 warnings)" in done.stdout
