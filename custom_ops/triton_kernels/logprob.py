@@ -4,12 +4,22 @@ Scoring takes one program a row, and the gradient one a block. Memory bounds bot
 and the second reads and writes them once.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK, WARPS = 4096, 8
+BLOCK, WARPS = 8192, 8
+LN2 = tl.constexpr(math.log(2))
+
+
+@triton.jit
+def _rebased(weights: tl.tensor, moments: tl.tensor, shift: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The sums after `shift` is added to each of their gaps."""
+    decay = tl.exp2(shift)
+    return decay * weights, decay * moments + decay * shift * weights
 
 
 @triton.jit
@@ -25,28 +35,35 @@ def score_kernel(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCABULARY
+    # A lane is one thread, with four loads of eight logits. It keeps its own peak, so threads meet only at the end.
+    LANES: tl.constexpr = BLOCK // 32
+    tile = 8 * tl.arange(0, LANES)[:, None, None] + 8 * LANES * tl.arange(0, 4)[None, :, None] + tl.arange(0, 8)
+    bits = scale / LN2
     # Finite, so that an empty sum times its distance from the next peak is 0.
-    peak = tl.full((), -1e30, tl.float32)
-    # Sums of exp(z - peak) and of exp(z - peak) * (z - peak), a lane at a time.
-    weights = tl.zeros((BLOCK,), tl.float32)
-    moments = tl.zeros((BLOCK,), tl.float32)
+    peaks = tl.full((LANES,), -1e30, tl.float32)
+    # Sums of 2^gap and of 2^gap * gap, where a gap is a logit's distance from the peak, in bits.
+    weights = tl.zeros((LANES,), tl.float32)
+    moments = tl.zeros((LANES,), tl.float32)
     for start in range(0, VOCABULARY, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        z = tl.load(logits + columns, columns < VOCABULARY, other=0.0).to(tl.float32) * scale
+        columns = start + tile
+        z = tl.load(logits + columns, columns < VOCABULARY, other=0.0).to(tl.float32)
         z = tl.where(columns < VOCABULARY, z, -1e30)
-        new_peak = tl.maximum(peak, tl.max(z))
-        decay = tl.exp(peak - new_peak)
-        weight = tl.exp(z - new_peak)
-        moments = decay * (moments + (peak - new_peak) * weights) + weight * (z - new_peak)
-        weights = decay * weights + weight
-        peak = new_peak
+        new_peaks = tl.maximum(peaks, tl.max(tl.max(z, 2), 1))
+        weights, moments = _rebased(weights, moments, (peaks - new_peaks) * bits)
+        gaps = (z - new_peaks[:, None, None]) * bits
+        powers = tl.exp2(gaps)
+        weights += tl.sum(tl.sum(powers, 2), 1)
+        moments += tl.sum(tl.sum(powers * gaps, 2), 1)
+        peaks = new_peaks
 
+    peak = tl.max(peaks)
+    weights, moments = _rebased(weights, moments, (peaks - peak) * bits)
     total = tl.sum(weights)
     target = tl.load(targets + row)
     chosen = tl.load(logits + target, (target >= 0) & (target < VOCABULARY), other=float("nan")).to(tl.float32)
-    tl.store(logprobs + row, chosen * scale - peak - tl.log(total))
-    tl.store(entropy + row, tl.log(total) - tl.sum(moments) / total)
-    tl.store(logsumexp + row, peak + tl.log(total))
+    tl.store(logprobs + row, (chosen - peak) * scale - tl.log(total))
+    tl.store(entropy + row, tl.log(total) - LN2 * tl.sum(moments) / total)
+    tl.store(logsumexp + row, peak * scale + tl.log(total))
 
 
 @triton.jit

@@ -36,10 +36,10 @@ class Tally:
         self._maxima[key] = values.max() if len(values) else values.new_zeros(())
 
     def read(self) -> dict[str, float]:
-        sums = self._world.reduce(torch.stack(list(self._sums.values()))).tolist()
-        maxima = self._world.reduce(torch.stack(list(self._maxima.values())), "max").tolist()
-        means = {key: total / max(self._divisors[key], 1) for key, total in zip(self._sums, sums, strict=True)}
-        return means | dict(zip(self._maxima, maxima, strict=True))
+        sums = self._world.reduce(torch.stack(list(self._sums.values())))
+        maxima = self._world.reduce(torch.stack(list(self._maxima.values())), "max")
+        values = dict(zip([*self._sums, *self._maxima], torch.cat([sums, maxima]).tolist(), strict=True))
+        return values | {key: values[key] / max(divisor, 1) for key, divisor in self._divisors.items()}
 
 
 def warn_of_trouble(metrics: dict[str, float]) -> None:
