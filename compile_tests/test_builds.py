@@ -1,4 +1,4 @@
-"""Every decode kernel builds for each supported card, with no GPU, from the arguments that its op gives it."""
+"""Every kernel but the head's builds for each supported card, with no GPU, from the arguments that its op gives it."""
 
 import importlib.metadata
 import os
@@ -83,6 +83,7 @@ def build_triton(arch):
         custom_ops.rms_norm(torch.zeros(8, 3, 64, dtype=BF16), torch.zeros(3, 64, dtype=BF16), 0.1)
         custom_ops.sample(*cases.sampling_case(torch.zeros(2, 151_936, dtype=BF16)))
         custom_ops.advance(*cases.advance_case())
+        custom_ops.accumulate(torch.zeros(8), torch.zeros(8, dtype=BF16))
 
 
 def test_workers_fill_the_cache_on_disk(tmp_path, monkeypatch):
@@ -123,7 +124,7 @@ def test_cute_kernels(arch, tmp_path):
 @pytest.mark.parametrize("arch", [80, 86, 90])
 def test_triton_kernels(arch, tmp_path):
     pytest.importorskip("triton")
-    names = "attention", "rms_norm", "swiglu", "cutoff", "mass", "draw", "advance"
+    names = "attention", "rms_norm", "swiglu", "cutoff", "mass", "draw", "advance", "accumulate"
     assert built_in_a_new_process("triton", arch, tmp_path) == {f"{name}_kernel" for name in names}
 
 

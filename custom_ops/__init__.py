@@ -1,5 +1,6 @@
 """The `drgrpo::` ops of `torch.library`. They serve the `drgrpo` package and are not public."""
 
+from .accumulate import accumulate
 from .attention import decode_attention, paged_attention
 from .backends import SlowPathError, SlowPathWarning, has_kernels, leave_fast_path
 from .cute_kernels.workers import building_ahead
@@ -14,6 +15,7 @@ __all__ = [
     "PAGE_SIZE",
     "SlowPathError",
     "SlowPathWarning",
+    "accumulate",
     "add_linear",
     "advance",
     "building_ahead",

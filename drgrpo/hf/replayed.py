@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from custom_ops import accumulate
+
 from .. import graphs
 from .segments import Extent, Inputs, Segment
 
@@ -126,8 +128,10 @@ class ReplayedLayers:
 
         def add_gradients() -> None:
             for total, gradient in zip(totals, handed, strict=True):
-                total.add_(gradient)
+                accumulate(total, gradient)
 
+        # No pass has built this kernel, and a recording must not.
+        accumulate(carrier.new_zeros(1, dtype=torch.float32), carrier.new_zeros(1))
         totals = cast(list[Tensor], [sums.gradient_of(weight) for weight in trained])
         replay_forward, replay_backward, copy, add = map(
             pool.record, (forward, backward, copy_gradients, add_gradients)
