@@ -45,14 +45,20 @@ def build_kernels():
 
     from custom_ops.triton_kernels import logprob as kernels
 
-    constants = {"VOCABULARY": 151_936, "BLOCK": kernels.BLOCK}
+    def build(kernel, capability, logits, vocabulary):
+        constants = {"VOCABULARY": vocabulary, "BLOCK": kernels.BLOCK}
+        types = {"logits": logits, "targets": "*i64", "scale": "fp32"} | dict.fromkeys(constants, "constexpr")
+        signature = {name: types.get(name, "*fp32") for name in kernel.arg_names}
+        source = ASTSource(kernel, signature, constants, attrs={(0,): [["tt.divisibility", 16]]})
+        built = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": kernels.WARPS}).asm
+        assert built["cubin"] and "convert_layout" not in built["ttgir"], "no logit may pass between threads"
+        return built
+
+    for vocabulary in (32_001, 32_002, 32_004):
+        build(kernels.score_kernel, 90, "*bf16", vocabulary)
     for kernel in (kernels.score_kernel, kernels.gradient_kernel):
         for capability, logits in ((80, "*fp32"), (80, "*bf16"), (86, "*bf16"), (90, "*bf16")):
-            types = {"logits": logits, "targets": "*i64", "scale": "fp32"} | dict.fromkeys(constants, "constexpr")
-            signature = {name: types.get(name, "*fp32") for name in kernel.arg_names}
-            source = ASTSource(kernel, signature, constants, attrs={(0,): [["tt.divisibility", 16]]})
-            built = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": kernels.WARPS})
-            assert built.asm["cubin"] and ".v4." in built.asm["ptx"], "logits must be read 16 bytes at a time"
+            assert ".v4." in build(kernel, capability, logits, 151_936)["ptx"], "logits must be read 16 bytes at a time"
             print(kernel.__name__, capability)
 
 

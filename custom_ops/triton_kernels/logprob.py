@@ -35,9 +35,11 @@ def score_kernel(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCABULARY
-    # A lane is one thread, with four loads of eight logits. It keeps its own peak, so threads meet only at the end.
+    # A lane is one thread, with 32 logits of each block. It keeps its own peak, so threads meet only at the end.
     LANES: tl.constexpr = BLOCK // 32
-    tile = 8 * tl.arange(0, LANES)[:, None, None] + 8 * LANES * tl.arange(0, 4)[None, :, None] + tl.arange(0, 8)
+    # The logits in one load: 16 bytes where rows are aligned. A longer run would be divided between threads.
+    WIDEST: tl.constexpr = 128 // logits.dtype.element_ty.primitive_bitwidth
+    RUN: tl.constexpr = min(WIDEST, VOCABULARY & -VOCABULARY)
     bits = scale / LN2
     # Finite, so that an empty sum times its distance from the next peak is 0.
     peaks = tl.full((LANES,), -1e30, tl.float32)
@@ -45,15 +47,15 @@ def score_kernel(
     weights = tl.zeros((LANES,), tl.float32)
     moments = tl.zeros((LANES,), tl.float32)
     for start in range(0, VOCABULARY, BLOCK):
-        columns = start + tile
+        columns = start + tl.arange(0, BLOCK)
         z = tl.load(logits + columns, columns < VOCABULARY, other=0.0).to(tl.float32)
-        z = tl.where(columns < VOCABULARY, z, -1e30)
-        new_peaks = tl.maximum(peaks, tl.max(tl.max(z, 2), 1))
+        z = tl.where(columns < VOCABULARY, z, -1e30).reshape(32 // RUN, LANES, RUN)
+        new_peaks = tl.maximum(peaks, tl.max(tl.max(z, 2), 0))
         weights, moments = _rebased(weights, moments, (peaks - new_peaks) * bits)
-        gaps = (z - new_peaks[:, None, None]) * bits
+        gaps = (z - new_peaks[None, :, None]) * bits
         powers = tl.exp2(gaps)
-        weights += tl.sum(tl.sum(powers, 2), 1)
-        moments += tl.sum(tl.sum(powers * gaps, 2), 1)
+        weights += tl.sum(tl.sum(powers, 2), 0)
+        moments += tl.sum(tl.sum(powers * gaps, 2), 0)
         peaks = new_peaks
 
     peak = tl.max(peaks)

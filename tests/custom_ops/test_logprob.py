@@ -40,7 +40,9 @@ def results(function, hidden, weight, targets, slopes, temperature):
     return logprobs.detach(), entropy.detach(), *torch.autograd.grad((logprobs * slopes).sum(), (hidden, weight))
 
 
-@pytest.mark.parametrize(("vocabulary", "temperature", "spread"), [(97, 1.0, 1), (9001, 0.7, 1), (9001, 1.0, 50)])
+@pytest.mark.parametrize(
+    ("vocabulary", "temperature", "spread"), [(97, 1.0, 1), (9001, 0.7, 1), (9001, 1.0, 50), (9008, 0.7, 50)]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_error_is_within_twice_that_of_whole_logits(
     backend, device, monkeypatch, dtype, vocabulary, temperature, spread

@@ -30,10 +30,10 @@ def call_every_kernel():
     custom_ops.sample(*cases.sampling_case(torch.randn(3, 5001, **ON_GPU), top_p=0.9, top_k=50))
     custom_ops.advance(*cases.advance_case("cuda"))
     custom_ops.accumulate(x.float(), x)
-    logits, targets = torch.randn(3, 9001, **ON_GPU), torch.arange(3, device="cuda")
-    rows = backends.triton_or_reference("logprob", logits.device)
-    scores, _, logsumexp = rows.score_rows(logits, targets, 0.7)
-    rows.differentiate_rows(logits, targets, logsumexp, scores, 0.7)
+    rows, targets = backends.triton_or_reference("logprob", x.device), torch.arange(3, device="cuda")
+    for logits in (torch.randn(3, vocabulary, **ON_GPU) for vocabulary in (9001, 9008)):
+        scores, _, logsumexp = rows.score_rows(logits, targets, 0.7)
+        rows.differentiate_rows(logits, targets, logsumexp, scores, 0.7)
     for tile in [(16, 24, 1), (64, 32, 4)] if torch.cuda.get_device_capability()[0] == 9 else []:
         linear._tiling = lambda *_, tile=tile: Tiling(*tile, stages=2)
         custom_ops.norm_linear(x, weight, bias, 0.1, True)
