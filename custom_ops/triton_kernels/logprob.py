@@ -16,9 +16,9 @@ LN2 = tl.constexpr(math.log(2))
 
 
 @triton.jit
-def _rebased(weights: tl.tensor, moments: tl.tensor, shift: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _rebased(weights: tl.tensor, moments: tl.tensor, shift: tl.tensor, bits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The sums after `shift` is added to each of their gaps."""
-    decay = tl.exp2(shift)
+    decay = tl.exp2(shift * bits)
     return decay * weights, decay * moments + decay * shift * weights
 
 
@@ -40,10 +40,10 @@ def score_kernel(
     # The logits in one load: 16 bytes where rows are aligned. A longer run would be divided between threads.
     WIDEST: tl.constexpr = 128 // logits.dtype.element_ty.primitive_bitwidth
     RUN: tl.constexpr = min(WIDEST, VOCABULARY & -VOCABULARY)
-    bits = scale / LN2
+    bits = scale / LN2  # in one unit of a logit
     # Finite, so that an empty sum times its distance from the next peak is 0.
     peaks = tl.full((LANES,), -1e30, tl.float32)
-    # Sums of 2^gap and of 2^gap * gap, where a gap is a logit's distance from the peak, in bits.
+    # Sums of power and of power * gap, where a gap is a logit less the peak, and its power is exp(gap * scale).
     weights = tl.zeros((LANES,), tl.float32)
     moments = tl.zeros((LANES,), tl.float32)
     for start in range(0, VOCABULARY, BLOCK):
@@ -51,20 +51,20 @@ def score_kernel(
         z = tl.load(logits + columns, columns < VOCABULARY, other=0.0).to(tl.float32)
         z = tl.where(columns < VOCABULARY, z, -1e30).reshape(32 // RUN, LANES, RUN)
         new_peaks = tl.maximum(peaks, tl.max(tl.max(z, 2), 0))
-        weights, moments = _rebased(weights, moments, (peaks - new_peaks) * bits)
-        gaps = (z - new_peaks[None, :, None]) * bits
-        powers = tl.exp2(gaps)
+        weights, moments = _rebased(weights, moments, peaks - new_peaks, bits)
+        gaps = z - new_peaks[None, :, None]
+        powers = tl.exp2(gaps * bits)
         weights += tl.sum(tl.sum(powers, 2), 0)
         moments += tl.sum(tl.sum(powers * gaps, 2), 0)
         peaks = new_peaks
 
     peak = tl.max(peaks)
-    weights, moments = _rebased(weights, moments, (peaks - peak) * bits)
+    weights, moments = _rebased(weights, moments, peaks - peak, bits)
     total = tl.sum(weights)
     target = tl.load(targets + row)
     chosen = tl.load(logits + target, (target >= 0) & (target < VOCABULARY), other=float("nan")).to(tl.float32)
     tl.store(logprobs + row, (chosen - peak) * scale - tl.log(total))
-    tl.store(entropy + row, tl.log(total) - LN2 * tl.sum(moments) / total)
+    tl.store(entropy + row, tl.log(total) - scale * tl.sum(moments) / total)
     tl.store(logsumexp + row, peak * scale + tl.log(total))
 
 

@@ -69,6 +69,11 @@ def test_one_pass_adds_to_the_weight_gradient_in_float32(backend, device, monkey
     torch.testing.assert_close(total - 1024, weight_gradient.float(), atol=1e-3, rtol=1e-2)
 
 
+def test_the_entropy_is_zero_at_a_vanishing_temperature(backend, device):
+    hidden, weight, targets, _ = inputs(3, 97, device=device)
+    assert not token_logprobs(hidden, weight, targets, 1e-12)[1].any()
+
+
 def test_a_frozen_weight_costs_no_product(monkeypatch):
     monkeypatch.setattr(logprob, "_add_product", lambda *_: pytest.fail("the weight's gradient was computed"))
     hidden, weight, targets, slopes = inputs(5, 97)
