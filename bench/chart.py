@@ -32,10 +32,12 @@ def ratios(text):
         return number(peer, column) / number(ours, column)
 
     return {
-        "Kernel: the op, against cuDNN's attention alone": ratio("cuDNN", "The op", "64x384"),
+        "Kernel: the op, against HF static's attention": ratio("transformers' own", "The op", "64x384"),
         "Layer: our products, against cuBLAS's": number("Qwen2.5-0.5B", "64 rows"),
         "Decoding: HF's loop with the op, against HF static": ratio("HF static", "HF's loop with the op", "64 rows"),
-        "Decoding: the engine, against HF static": ratio("HF static", "The engine", "64 rows"),
+        "Decoding: generate on the engine, against HF static": ratio(
+            "HF static", "Plain `generate` with `drgrpo`", "64 rows"
+        ),
         "Training step: against HF static and the plain update": ratio(
             "HF static and the plain update", "Our step", "Time, ms"
         ),
@@ -52,7 +54,7 @@ def draw(bars, path):
         axes = figure.subplots()
         axes.bar_label(axes.barh(list(bars), list(bars.values())), list(map(label, bars.values())), padding=4)
         axes.axvline(1, color="black", linestyle=":", linewidth=1)
-        axes.set(xlabel="Times as fast, at 64 rows", xlim=(0, 1.1 * max(bars.values())))
+        axes.set(xlabel="Times as fast, at 64 rows", xlim=(0, 1.15 * max(bars.values())))
         axes.invert_yaxis()
         figure.savefig(path, metadata={"Date": None})
 
