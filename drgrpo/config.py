@@ -10,7 +10,7 @@ import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, Literal, Self, TypeVar, Union, get_args, get_origin
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 from .errors import UsageError
 
@@ -157,10 +157,6 @@ class Config:
             raise UsageError("resume needs output_dir: name the folder of the run to continue")
         if "" in self.stop_strings:
             raise UsageError("stop_strings has an empty string, which would end every completion: remove it")
-
-    @classmethod
-    def from_dict(cls, settings: Mapping[str, Any]) -> Self:
-        return cls(**settings)
 
 
 def split_optional(kind: Any) -> tuple[Any, bool]:

@@ -38,12 +38,12 @@ def test_a_mistake_is_one_line_that_names_the_fix(settings, message):
 def test_values_become_plain_ones():
     config = Config(output_dir=Path("runs/a"), beta=1, reward="exact_match", reward_weights=[2])
     assert (config.output_dir, config.reward, config.reward_weights) == ("runs/a", ("exact_match",), (2.0,))
-    assert Config.from_dict(asdict(config)) == config
+    assert Config(**asdict(config)) == config
 
 
 def test_the_recipes_have_their_published_settings():
     assert list(RECIPES) == ["demo", "gsm8k"]
-    demo, gsm8k = (Config.from_dict(read_settings(name)) for name in RECIPES)
+    demo, gsm8k = (Config(**read_settings(name)) for name in RECIPES)
     assert (demo.prompts_per_step, demo.num_generations, demo.max_completion_length) == (4, 8, 4)
     assert (demo.learning_rate, demo.beta, demo.chat_template, demo.output_dir) == (2e-5, 0, "never", None)
     assert (gsm8k.num_generations, gsm8k.num_iterations, gsm8k.max_completion_length) == (8, 2, 256)

@@ -97,7 +97,7 @@ def run_page(text, namespace, page="page"):
         elif language in ("sh", "bash", "console"):
             run_shell(code)
         elif language == "toml":
-            Config.from_dict(tomllib.loads(code))
+            Config(**tomllib.loads(code))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

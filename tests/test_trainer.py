@@ -60,7 +60,7 @@ def test_a_run_learns_and_leaves_a_complete_folder(tmp_path, capsys):
     assert metrics[0]["reward"] == pytest.approx(2 * metrics[0]["rewards/starts_even/mean"])
 
     saved = json.loads((run / "config.json").read_text())
-    assert drgrpo.Config.from_dict(saved["config"]) == trainer.config
+    assert drgrpo.Config(**saved["config"]) == trainer.config
     assert (saved["format_version"], saved["versions"]["drgrpo"]) == (1, drgrpo.__version__)
     assert saved["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
 

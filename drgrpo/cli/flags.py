@@ -90,7 +90,7 @@ def config_from(arguments: argparse.Namespace) -> Config:
     has_own_data = flags.get("train_data", base.get("train_data")) != base.get("train_data")
     if recipe in RECIPES and has_own_data and "train_data" in flags and "eval_data" not in flags:
         remark(f"note: the recipe's eval_data ({base.pop('eval_data')}) goes with its train_data, so it is not used")
-    return Config.from_dict(base | flags)
+    return Config(**base | flags)
 
 
 def _add_flag(group: Any, setting: Field[Any]) -> None:

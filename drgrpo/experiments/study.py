@@ -104,8 +104,9 @@ class Study:
         return bool(self.settings.get("max_minutes"))
 
     def config(self, trial: Trial) -> Config:
-        settings = self.settings | self.variants[trial.variant] | {"seed": trial.seed}
-        return Config.from_dict(settings | {"split_seed": settings.get("split_seed") or 0})
+        settings: dict[str, Any] = self.settings | self.variants[trial.variant] | {"seed": trial.seed}
+        settings["split_seed"] = settings.get("split_seed") or 0
+        return Config(**settings)
 
     def warnings(self) -> Iterator[str]:
         baseline, *others = self.variants
@@ -124,7 +125,7 @@ class Study:
     def _check_settings(self) -> None:
         if managed := [key for key in MANAGED if key in self.settings]:
             raise UsageError(f"a study sets {managed[0]} itself, from its seeds, folder and budget: remove it")
-        config = Config.from_dict(self.settings)
+        config = Config(**self.settings)
         if sum(getattr(config, budget) is not None for budget in BUDGETS) != 1:
             raise UsageError(f"a study needs one budget for all its runs: set either {' or '.join(BUDGETS)}")
         if not (config.model and config.train_data):

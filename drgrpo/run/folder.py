@@ -124,7 +124,7 @@ def _check_content(path: Path, config: Config, data: dict[str, Any]) -> None:
             f" train on with --model {path / FINAL} and another output_dir"
         )
     saved = read_record(path / CONFIG)
-    before = json.loads(to_json(asdict(Config.from_dict(saved["config"]))))
+    before = json.loads(to_json(asdict(Config(**saved["config"]))))
     for name, value in json.loads(to_json(asdict(config))).items():
         if name not in _MAY_CHANGE and value != before[name]:
             change = f"{name} = {before[name]!r}, not {value!r}"
