@@ -12,7 +12,8 @@ import custom_ops as ops
 from bench.workload import GROUP, SHAPES
 from custom_ops import tiling
 from drgrpo.models.spec import LayerShape, Shape
-from drgrpo.rollout.decoder import Decoder
+from drgrpo.rollout.decoder import Decoder, Places
+from drgrpo.rollout.pages import shared_pages
 from drgrpo.rollout.weights import Layer, Weights
 
 # Hidden, MLP, query heads, KV heads, head size, and whether QKV has a bias.
@@ -62,12 +63,14 @@ class Layers:
             own = shared.max() + 1 + torch.arange(rows * OWN_PAGES).view(rows, -1)
             table = torch.nn.functional.pad(torch.cat((shared, own), 1), (0, 8))
             last = (PROMPT_PAGES + OWN_PAGES) * ops.PAGE_SIZE - 1
-            places = torch.arange(rows), table, torch.full((rows,), ops.PAGE_SIZE), torch.full((rows,), last)
+            common = torch.tensor(shared_pages(table.cpu().numpy()))
+            positions = torch.arange(rows)
+            places = Places(table, common, torch.full((rows,), ops.PAGE_SIZE), torch.full((rows,), last))
         pages = int(own.max()) + 1, kv_heads, ops.PAGE_SIZE, size
         caches = [(random(*pages), random(*pages)) for _ in range(count)]
         shape = Shape(0, hidden, 1e-6, (LayerShape(heads, kv_heads, size, mlp, 0.125, 1e-6, 1e-6, 1e-6),) * count)
         self.decoder = Decoder(shape, Weights(layers, None, None, None), random(rows, 1, 2, size) / 2, caches)
-        self.attend = self.decoder.paged_attention(*places)
+        self.attend = self.decoder.paged_attention(positions, places)
 
     def run(self):
         self.decoder.run_layers(self.residual, self.attend)

@@ -32,4 +32,4 @@ def test_the_step_compiles_whole_and_gives_the_same_rollout(device, monkeypatch)
     assert len(counter.graphs) <= 3
     graph = counter.graphs[-1]
     ops = Counter(str(node.target).split(".")[1] for node in graph.graph.nodes if str(node.target).startswith("drgrpo"))
-    assert ops == {"norm_linear": 4, "add_linear": 4, "paged_attention": 2, "rms_norm": 3, "sample": 1, "advance": 1}
+    assert ops == {"norm_linear": 4, "add_linear": 4, "paged_attention": 2, "rms_norm": 1, "sample": 1, "advance": 1}

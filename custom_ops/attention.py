@@ -54,18 +54,27 @@ def paged_attention(
     first: Tensor,
     slot: Tensor,
     scale: float,
+    shared_pages: Tensor | None = None,
+    gains: Tensor | None = None,
+    eps: float = 0.0,
 ) -> Tensor:
     """`decode_attention` for rows of different lengths, which may share pages that none of them writes.
 
     k_pages, v_pages: [pages, kv_heads, PAGE_SIZE, size].
     page_table: int64 [rows, width]. A row's slot s is in page `page_table[row, s // PAGE_SIZE]`, which must exist.
     first, slot: int64 [rows]. A row writes at `slot` and attends from `first` to it. At -1 it idles and gives 0.
+    shared_pages: int64 [rows]: how many leading pages a row has in common with the row before, or fewer. Neighbours
+        then read those once between them.
+    gains: [heads + kv_heads, size], for an RMSNorm with `eps` on each head of `q` and then of `k`, before RoPE.
     """
     rows = q.shape[0]
     _check_heads(q, k, v, cos, sin, k_pages, v_pages, (k_pages.shape[0], PAGE_SIZE), scale)
     check("page_table", page_table, torch.int64, (rows, page_table.shape[-1]))
     check("first", first, torch.int64, (rows,))
     check("slot", slot, torch.int64, (rows,))
+    if gains is not None:
+        layers = backends.triton_or_reference("layers", q.device)
+        q, k = (layers.rms_norm(x, own, eps) for x, own in zip((q, k), gains.split(q.shape[1]), strict=True))
     arguments = q, k, v, cos, sin, k_pages, v_pages, page_table, first, slot, scale
     out = _launch(*arguments)
     return reference.paged_attention(*arguments) if out is None else out

@@ -19,7 +19,16 @@ from .weights import Layer, Weights
 _PREFILL_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 Attend = Callable[[int, Tensor, Tensor], Tensor]
-"""From a layer's index, its q and k heads side by side, and its v heads, to its attention."""
+"""From a layer's index, its q and k heads side by side before their norm, and its v heads, to its attention."""
+
+
+class Places(NamedTuple):
+    """Where each row is in the cache, as `paged_attention` takes it."""
+
+    page_table: Tensor
+    shared_pages: Tensor
+    first_slot: Tensor
+    slot: Tensor
 
 
 class Past(NamedTuple):
@@ -55,14 +64,14 @@ class Decoder:
     cache: list[tuple[Tensor, Tensor]]
     """Each layer's keys and values: [pages, KV heads, PAGE_SIZE, head size]."""
 
-    def decode(self, tokens: Tensor, positions: Tensor, page_table: Tensor, first_slot: Tensor, slot: Tensor) -> Tensor:
+    def decode(self, tokens: Tensor, positions: Tensor, places: Places) -> Tensor:
         """The logits after one more token a row."""
         residual = self._embed(tokens)
-        self.run_layers(residual, self.paged_attention(positions, page_table, first_slot, slot))
+        self.run_layers(residual, self.paged_attention(positions, places))
         return F.linear(ops.rms_norm(residual, self.weights.norm, self.shape.eps), self.weights.head)
 
-    def paged_attention(self, positions: Tensor, page_table: Tensor, first_slot: Tensor, slot: Tensor) -> Attend:
-        rope = self.rope[positions]
+    def paged_attention(self, positions: Tensor, places: Places) -> Attend:
+        rope, (page_table, shared_pages, first_slot, slot) = self.rope[positions], places
         # A window that no row can outrun costs no launch.
         windows = {layer.window for layer in self.shape.layers if layer.window < len(self.rope)}
         firsts = {window: first_slot.maximum(slot - (int(window) - 1)) for window in windows}
@@ -71,7 +80,8 @@ class Decoder:
             layer, (keys, values) = self.shape.layers[index], self.cache[index]
             q, k = qk.split((layer.heads, layer.kv_heads), dim=-2)
             (cos, sin), first = rope[:, layer.rope].unbind(1), firsts.get(layer.window, first_slot)
-            return ops.paged_attention(q, k, v, cos, sin, keys, values, page_table, first, slot, layer.scale)
+            options = layer.scale, shared_pages, self.weights.layers[index].qk_norm, layer.qk_eps
+            return ops.paged_attention(q, k, v, cos, sin, keys, values, page_table, first, slot, *options)
 
         return attend
 
@@ -92,6 +102,8 @@ class Decoder:
 
         def attend(index: int, qk: Tensor, v: Tensor) -> Tensor:
             layer, (keys, values) = self.shape.layers[index], self.cache[index]
+            if (gains := self.weights.layers[index].qk_norm) is not None:
+                qk = ops.rms_norm(qk, gains, layer.qk_eps)
             qk, v = qk.unflatten(0, tokens.shape), v.unflatten(0, tokens.shape)
             (cos, sin), mask = rope[..., layer.rope, :, :].unbind(-2), mask_for(layer.window)
             q, k = ops.rotate(qk, cos, sin).split((layer.heads, layer.kv_heads), dim=-2)
@@ -115,8 +127,6 @@ class Decoder:
         for index, (shape, layer) in enumerate(zip(self.shape.layers, self.weights.layers, strict=True)):
             qkv = ops.norm_linear(residual, layer.qkv, layer.qkv_bias, shape.attention_eps, gated=False)
             qk, v = qkv.unflatten(1, (-1, shape.head_size)).split((shape.heads + shape.kv_heads, shape.kv_heads), 1)
-            if layer.qk_norm is not None:
-                qk = ops.rms_norm(qk, layer.qk_norm, shape.qk_eps)
             attended = attend(index, qk, v).flatten(1)
             _add(residual, attended, layer.output, layer.output_bias, layer.output_norm, shape.post_eps[0])
             inner = _gate(residual, layer, shape)

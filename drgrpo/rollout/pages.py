@@ -27,6 +27,12 @@ def prompt_pages(sequence: Sequence) -> int:
     return pages_for(sequence, len(sequence.request.prompt))
 
 
+def shared_pages(table: np.ndarray) -> np.ndarray:
+    """How many leading places each row of a page table has in common with the row before it."""
+    # No two rows are equal throughout, since each writes to a page of its own.
+    return np.concatenate(([0], (table[1:] != table[:-1]).argmax(1)))
+
+
 class PagePool:
     """Pages 1 to `count`, each with the number of sequences that hold it."""
 

@@ -13,7 +13,8 @@ from ..trajectory import SamplingParams
 from ..utils import cuda_graphs
 from ..utils.transfers import Download, upload
 from .capacity import BATCH_SIZES, Capacity, Costs
-from .decoder import Decoder
+from .decoder import Decoder, Places
+from .pages import shared_pages
 from .prefill import Prefiller
 from .scheduler import Rows, Scheduler
 from .sequence import seen_places
@@ -47,7 +48,8 @@ class Runner:
             return torch.zeros(size, dtype=dtype, device=device)
 
         self._state = upload(_IDLE_ROW[:, None].repeat(capacity.rows, axis=1), device)
-        self._table, self._counts = zeros(capacity.rows, capacity.row_pages), zeros(capacity.rows)
+        self._table, self._shared_pages = zeros(capacity.rows, capacity.row_pages), zeros(capacity.rows)
+        self._counts = zeros(capacity.rows)
         self._tokens, self._logprobs = zeros(capacity.rows, BURST), zeros(capacity.rows, BURST, dtype=torch.float32)
         self._params = SamplingParams(eos_token_id=())
         self._settings = torch.tensor(self._params.settings, dtype=torch.float32, device=device)
@@ -78,7 +80,8 @@ class Runner:
         """One token for each of the first `size` rows, from the embedding to the decision to stop."""
         token, slot, first_slot, last_slot, stream, min_position = self._state[:, :size]
         positions = (slot - first_slot).clamp(min=0)
-        logits = self.decoder.decode(token, positions, self._table[:size], first_slot, slot)
+        places = Places(self._table[:size], self._shared_pages[:size], first_slot, slot)
+        logits = self.decoder.decode(token, positions, places)
         seen = self._seen[:size]
         sampled, logprob = ops.sample(logits, self._settings, stream, positions, seen, self._is_eos, min_position)
         results = self._counts[:size], self._tokens[:size], self._logprobs[:size]
@@ -95,6 +98,7 @@ class Runner:
         if not self._rows == rows == len(scheduler.carried):
             self._rearrange(scheduler)
         self._table[:rows] = upload(scheduler.table, self._table.device)
+        self._shared_pages[:rows] = upload(shared_pages(scheduler.table), self._table.device)
 
         steps_left = scheduler.rows.last_slot - scheduler.rows.slot + 1
         steps_left[: len(scheduler.carried)] -= self._steps_ahead
