@@ -7,6 +7,7 @@ from .cute_kernels.workers import building_ahead
 from .linear import add_linear, norm_linear
 from .logprob import token_logprobs
 from .norm import rms_norm
+from .recurrent import causal_conv, gated_delta, gated_norm
 from .reference.attention import PAGE_SIZE, rotate
 from .reference.sampling import scramble
 from .sampling import advance, sample
@@ -19,7 +20,10 @@ __all__ = [
     "add_linear",
     "advance",
     "building_ahead",
+    "causal_conv",
     "decode_attention",
+    "gated_delta",
+    "gated_norm",
     "has_kernels",
     "leave_fast_path",
     "norm_linear",

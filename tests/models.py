@@ -4,11 +4,20 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 FAMILIES = ["qwen2", "qwen3", "llama", "mistral", "smollm3", "phi3", "gemma3_text"]
+HYBRIDS = ["lfm2", "qwen3_5_text"]
 # What the published models have, and their configurations' defaults do not. Windows are short enough to be outrun.
 OPTIONS = {
     "smollm3": {"no_rope_layers": [1, 0]},
     "phi3": {"partial_rotary_factor": 0.75, "sliding_window": 6},
     "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 24,
+    },
 }
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAD, EOS = 0, 1
@@ -39,4 +48,8 @@ def tiny_model(family="qwen2", attn_implementation="sdpa", dtype=torch.float32, 
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.data += 0.1 * torch.randn(parameter.shape)
+        # A delta net starts by forgetting nearly all at each token, which would hide a state that is lost.
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):
+                parameter.data.copy_(torch.linspace(-5, -1, len(parameter)))
     return model.to(device).eval()

@@ -8,7 +8,8 @@ from torch import nn
 from .spec import ACTIVATIONS, FAMILY_NAMES, ModelSpec, describe, family_of, trunk_of
 from .wrappers import causal_lm, forward_is_stock
 
-_PLAIN_MODULES = {nn.Linear, nn.Embedding, nn.Dropout, nn.ModuleList, nn.ModuleDict, nn.ParameterDict, *ACTIVATIONS}
+_CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.ParameterDict
+_PLAIN_MODULES = {nn.Linear, nn.Conv1d, nn.Embedding, nn.Dropout, *_CONTAINERS, *ACTIVATIONS}
 # These change no value: they serve gradient checkpointing and `output_hidden_states`.
 _HARMLESS_HOOKS = {"make_inputs_require_grad", "make_inputs_require_grads", "output_capturing_hook"}
 
@@ -20,7 +21,7 @@ def why_not_plain(model: Any, total_length: int) -> str | None:
     model = causal_lm(model)
     if not family_of(model):
         return f"only {FAMILY_NAMES} are fused, and this is a {type(model).__name__}"
-    if reason := undescribed_option(model):
+    if reason := _refused_option(model):
         return reason
     modules = _text_modules(model)
     if len({x.device for module in modules.values() for x in module._parameters.values() if x is not None}) > 1:
@@ -39,6 +40,12 @@ def why_not_plain(model: Any, total_length: int) -> str | None:
 
 
 def undescribed_option(model: Any) -> str | None:
+    """What keeps a model of a known family from the packed update."""
+    family = family_of(model)
+    return "recurrent layers are not packed" if family and family.recurrence else _refused_option(model)
+
+
+def _refused_option(model: Any) -> str | None:
     """Of a model of a known family: one that acts outside its layers, or on their mask."""
     family, config = family_of(model), trunk_of(model).config
     assert family is not None
@@ -75,7 +82,11 @@ def _text_modules(model: Any) -> dict[str, Any]:
 
 
 def _unusual_layer(spec: ModelSpec) -> str | None:
+    if all(layer.recurrence for layer in spec.layers):
+        return "it has no layer of attention"
     for layer in spec.layers:
+        if layer.recurrence and (delta := layer.recurrence.delta) and math.isnan(delta.eps):
+            return f"it has a {type(delta.norm).__name__} for a norm"
         if type(layer.activation) not in ACTIVATIONS:
             return f"its activation is a {type(layer.activation).__name__}"
         norms = spec.norm, layer.attention_norm, layer.mlp_norm, *layer.qk_norms, *layer.post_norms

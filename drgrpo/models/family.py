@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from .recurrence import Recurrence
+
 RopeKey = tuple[str, ...]
 """What the model's rotary embedding takes after the positions, to give one of its tables."""
 
@@ -22,6 +24,12 @@ class Family:
     """The class that has the same text model as `model.language_model`, beside a vision tower."""
     embedding: type = nn.Embedding
     """Any other multiplies by its `embed_scale`."""
+    recurrence: Callable[[Any], Recurrence] | None = None
+    """Of a hybrid: describes a layer that has no `self_attn`."""
+    has_output_gate: bool = False
+    """Whether each head of q is followed by a gate, whose sigmoid multiplies that head's result."""
+    rope_axes: int = 0
+    """Of a rotary embedding that takes a position on each axis of a video. Text has the same on all."""
 
     # Each reads the configuration as the model's own forward pass does.
     window: Callable[[Any, int], int | None] = lambda config, layer: None
@@ -33,14 +41,19 @@ class Family:
     """Past this many tokens, the model's own `generate` starts its cache again."""
 
     # Modules by name. Products that the model has merged have one.
+    attention_norm: str = "input_layernorm"
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     qk_norms: tuple[str, ...] = ()
     output: str = "o_proj"
     mlp_norm: str = "post_attention_layernorm"
+    mlp: str = "mlp"
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
-    activation: str = "act_fn"
+    activation: str | None = "act_fn"
+    """None where the MLP calls SiLU as a function."""
+    down: str = "down_proj"
     post_norms: tuple[str, ...] = ()
     """Of the attention's result and of the MLP's, before each joins the residual."""
+    final_norm: str = "norm"
 
     # Of every norm.
     eps: str = "variance_epsilon"

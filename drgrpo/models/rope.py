@@ -15,9 +15,10 @@ class Rope(NamedTuple):
 
     module: Any
     key: RopeKey
+    axes: int = 0
 
     def __call__(self, like: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        return self.module(like, positions, *self.key)
+        return self.module(like, positions.expand(self.axes, -1, -1) if self.axes else positions, *self.key)
 
     @property
     def size(self) -> int:

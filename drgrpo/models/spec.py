@@ -7,16 +7,18 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import GELUTanh, SiLUActivation
 
-from . import gemma3, llama, mistral, phi3, qwen2, qwen3, smollm3
+from . import gemma3, lfm2, llama, mistral, phi3, qwen2, qwen3, qwen3_5, smollm3
 from .family import Family
+from .recurrence import Recurrence, RecurrenceShape
 from .rope import Rope
 from .wrappers import causal_lm
 
-FAMILIES = tuple(file.FAMILY for file in (qwen2, qwen3, llama, mistral, smollm3, phi3, gemma3))
+FAMILIES = tuple(file.FAMILY for file in (qwen2, qwen3, llama, mistral, smollm3, phi3, gemma3, lfm2, qwen3_5))
 FAMILY_NAMES = f"{', '.join(family.name for family in FAMILIES[:-1])} and {FAMILIES[-1].name}"
 
 Activation = Literal["silu", "gelu_tanh"]
 ACTIVATIONS: dict[type, Activation] = {nn.SiLU: "silu", SiLUActivation: "silu", GELUTanh: "gelu_tanh"}
+_SILU = nn.SiLU()
 
 
 class LayerShape(NamedTuple):
@@ -34,6 +36,9 @@ class LayerShape(NamedTuple):
     """How many tokens a token attends to, itself included."""
     rope: int = 0
     """Its place in `ModelSpec.rope_tables`."""
+    has_output_gate: bool = False
+    recurrence: RecurrenceShape | None = None
+    """In the place of attention, which then has no heads."""
 
 
 class Shape(NamedTuple):
@@ -43,6 +48,10 @@ class Shape(NamedTuple):
     hidden: int
     eps: float
     layers: tuple[LayerShape, ...]
+
+    @property
+    def recurrences(self) -> list[RecurrenceShape]:
+        return [layer.recurrence for layer in self.layers if layer.recurrence]
 
 
 class Norm(NamedTuple):
@@ -68,13 +77,18 @@ class LayerSpec(NamedTuple):
     activation: Any
     down: Any
     post_norms: tuple[Norm, ...]
+    has_output_gate: bool = False
+    recurrence: Recurrence | None = None
+    """In the place of attention. `qkv` and `output` are then its products."""
 
     @property
     def heads(self) -> tuple[int, int, int]:
         """Query heads, KV heads, and their size. From the modules, which a user may have changed."""
+        if self.recurrence:
+            return 0, 0, 0
         size = self.module.self_attn.head_dim
-        queries = self.output.in_features // size
-        return queries, (sum(product.out_features for product in self.qkv) // size - queries) // 2, size
+        queries, total = self.output.in_features // size, sum(product.out_features for product in self.qkv) // size
+        return queries, (total - queries * (1 + self.has_output_gate)) // 2, size
 
 
 class ModelSpec(NamedTuple):
@@ -93,7 +107,11 @@ class ModelSpec(NamedTuple):
 
     @property
     def ropes(self) -> list[Rope | None]:
-        return list(dict.fromkeys(layer.rope for layer in self.layers))
+        return list(dict.fromkeys(layer.rope for layer in self.layers if not layer.recurrence))
+
+    @property
+    def head_size(self) -> int:
+        return max(layer.heads[2] for layer in self.layers)
 
     @property
     def window(self) -> float:
@@ -107,7 +125,7 @@ class ModelSpec(NamedTuple):
 
     def rope_tables(self, length: int, dtype: torch.dtype) -> Tensor:
         """[positions, tables, 2, head size]: cosines and sines, up to `length` or where they would change."""
-        length, size = min(length, self.fixed_rope_length), self.layers[0].heads[2]
+        length, size = min(length, self.fixed_rope_length), self.head_size
         unturned = self.embedding.weight.new_zeros(length, 2, size, dtype=dtype)
         unturned[:, 0] = 1
         return torch.stack([rope.table(length, size, dtype) if rope else unturned for rope in self.ropes], dim=1)
@@ -136,26 +154,40 @@ def describe(model: Any) -> ModelSpec:
     layers = [_describe_layer(family, trunk, index) for index in range(count)]
     # An adapter on the embedding scales by itself.
     scale = getattr(embedding, "embed_scale", None) if type(embedding) is family.embedding else None
-    return ModelSpec(trunk.config, embedding, scale, layers, _norm(family, trunk.norm), causal_lm(model).lm_head)
+    norm = _norm(family, getattr(trunk, family.final_norm))
+    return ModelSpec(trunk.config, embedding, scale, layers, norm, causal_lm(model).lm_head)
 
 
 def _describe_layer(family: Family, trunk: Any, index: int) -> LayerSpec:
-    layer, rope = trunk.layers[index], family.rope(trunk.config, index)
-    attention, mlp = layer.self_attn, layer.mlp
+    layer = trunk.layers[index]
+    mlp = getattr(layer, family.mlp)
     return LayerSpec(
         module=layer,
-        attention_norm=_norm(family, layer.input_layernorm),
-        qkv=tuple(getattr(attention, name) for name in family.qkv),
-        qk_norms=tuple(_norm(family, getattr(attention, name)) for name in family.qk_norms),
-        rope=None if rope is None else Rope(trunk.rotary_emb, rope),
+        attention_norm=_norm(family, getattr(layer, family.attention_norm)),
+        **_describe_mixer(family, trunk, index),
         window=family.window(trunk.config, index) or math.inf,
-        output=getattr(attention, family.output),
         mlp_norm=_norm(family, getattr(layer, family.mlp_norm)),
         gate_up=tuple(getattr(mlp, name) for name in family.gate_up),
-        activation=getattr(mlp, family.activation),
-        down=mlp.down_proj,
+        activation=getattr(mlp, family.activation) if family.activation else _SILU,
+        down=getattr(mlp, family.down),
         post_norms=tuple(_norm(family, getattr(layer, name)) for name in family.post_norms),
     )
+
+
+def _describe_mixer(family: Family, trunk: Any, index: int) -> dict[str, Any]:
+    """The fields of `LayerSpec` that say how a token reads those before it."""
+    layer = trunk.layers[index]
+    if family.recurrence and not hasattr(layer, "self_attn"):
+        mixer = family.recurrence(layer)
+        return {"qkv": mixer.inputs, "qk_norms": (), "rope": None, "output": mixer.output, "recurrence": mixer}
+    attention, rope = layer.self_attn, family.rope(trunk.config, index)
+    return {
+        "qkv": tuple(getattr(attention, name) for name in family.qkv),
+        "qk_norms": tuple(_norm(family, getattr(attention, name)) for name in family.qk_norms),
+        "rope": None if rope is None else Rope(trunk.rotary_emb, rope, family.rope_axes),
+        "output": getattr(attention, family.output),
+        "has_output_gate": family.has_output_gate,
+    }
 
 
 def _norm(family: Family, module: Any) -> Norm:
@@ -168,12 +200,14 @@ def _shape_of(layer: LayerSpec, ropes: list[Rope | None]) -> LayerShape:
     return LayerShape(
         *layer.heads,
         mlp=layer.down.in_features,
-        scale=layer.module.self_attn.scaling,
+        scale=0.0 if layer.recurrence else layer.module.self_attn.scaling,
         attention_eps=layer.attention_norm.eps,
         qk_eps=layer.qk_norms[0].eps if layer.qk_norms else 0.0,
         mlp_eps=layer.mlp_norm.eps,
         post_eps=(post_norms[0].eps, post_norms[1].eps) if post_norms else (0.0, 0.0),
         activation=ACTIVATIONS[type(layer.activation)],
         window=layer.window,
-        rope=ropes.index(layer.rope),
+        rope=0 if layer.recurrence else ropes.index(layer.rope),
+        has_output_gate=layer.has_output_gate,
+        recurrence=layer.recurrence.shape if layer.recurrence else None,
     )

@@ -9,6 +9,8 @@ from .sequence import Sequence
 
 # The numbers of rows that get a CUDA graph. Past the last, a token gets no cheaper.
 BATCH_SIZES = (8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024)
+# Its own, and its prompt's.
+_STATES_OF_ONE_ROW = 2
 
 
 class Costs(NamedTuple):
@@ -16,6 +18,8 @@ class Costs(NamedTuple):
 
     row: int
     page: int
+    state: int = 0
+    """Of all the recurrent layers, if the model has any."""
 
 
 class Capacity(NamedTuple):
@@ -23,28 +27,30 @@ class Capacity(NamedTuple):
     pages: int = 0
     row_pages: int = 0
     """The pages of the longest row, its prompt's included."""
+    states: int = 0
+    """Of a hybrid: one for each row, and for each of their prompts."""
 
     @classmethod
-    def wanted_by(cls, sequences: Collection[Sequence]) -> "Capacity":
+    def wanted_by(cls, sequences: Collection[Sequence], has_states: bool = False) -> "Capacity":
         """Enough that every row can reach its limit, rounded up so that similar work wants the same."""
         one_of_each = {sequence.request: sequence for sequence in sequences}
         shared = {request: prompt_pages(sequence) for request, sequence in one_of_each.items()}
         whole = [pages_for(sequence, sequence.max_length) for sequence in sequences]
         own = [pages - shared[sequence.request] for pages, sequence in zip(whole, sequences, strict=True)]
-        rows = next((size for size in BATCH_SIZES if size >= len(own)), BATCH_SIZES[-1])
+        rows = _batch_size(len(own))
         pages = sum(sorted(shared.values())[-rows:]) + sum(sorted(own)[-rows:])
         step = 1 << max(pages.bit_length() - 3, 5)
-        return cls(rows, -(-pages // step) * step, max(whole))
+        return cls(rows, -(-pages // step) * step, max(whole), rows + _batch_size(len(shared)) if has_states else 0)
 
     def union(self, other: "Capacity") -> "Capacity":
         return Capacity(*map(max, self, other))
 
     def bytes(self, costs: Costs) -> int:
-        """With the spare page."""
-        return self.rows * costs.row + (self.pages + 1) * costs.page
+        """With the spare page and the empty state."""
+        return self.rows * costs.row + (self.pages + 1) * costs.page + (self.states + 1) * costs.state
 
     def least_bytes(self, costs: Costs) -> int:
-        return Capacity(1, self.row_pages).bytes(costs)
+        return Capacity(1, self.row_pages, states=_STATES_OF_ONE_ROW).bytes(costs)
 
     def within(self, budget: int, costs: Costs) -> "Capacity":
         """Pages give way before rows do, since most rows end long before their limit."""
@@ -54,13 +60,20 @@ class Capacity(NamedTuple):
                 f"the memory budget of {budget:,} bytes is too small for one row, which needs {least:,}. "
                 "Raise memory_budget or free some memory, or lower max_new_tokens."
             )
-        # A row that has not two pages to itself would only be set aside.
-        rows = min(self.rows, 1 + (budget - least) // (costs.row + 2 * costs.page))
-        pages = min(self.pages, (budget - rows * costs.row) // costs.page - 1)
+        # A row that has not two pages to itself would only be set aside, and a large state would idle with it.
+        page_bytes = max(2 * costs.page, min(self.pages * costs.page // self.rows, costs.state))
+        state_bytes = -(-self.states * costs.state // self.rows)
+        rows = min(self.rows, 1 + (budget - least) // (costs.row + page_bytes + state_bytes))
+        states = min(self.states, _STATES_OF_ONE_ROW + (rows - 1) * self.states // self.rows)
+        pages = min(self.pages, (budget - Capacity(rows, states=states).bytes(costs)) // costs.page)
         # Rounded up where it costs nothing, so that slightly longer rows need no new graphs.
-        return Capacity(rows, pages, max(1 << (self.row_pages - 1).bit_length(), 16))
+        return Capacity(rows, pages, max(1 << (self.row_pages - 1).bit_length(), 16), states)
 
     def can_do_for(self, wanted: "Capacity") -> bool:
         """Whether its longest row fits, and at least half of the rest."""
-        has_half = 2 * self.rows >= wanted.rows and 2 * self.pages >= wanted.pages
+        has_half = 2 * self.rows >= wanted.rows and 2 * self.pages >= wanted.pages and 2 * self.states >= wanted.states
         return has_half and min(self.pages, self.row_pages) >= wanted.row_pages
+
+
+def _batch_size(count: int) -> int:
+    return next((size for size in BATCH_SIZES if size >= count), BATCH_SIZES[-1])

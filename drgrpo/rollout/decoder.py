@@ -12,7 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import custom_ops as ops
 
+from ..models.recurrence import RecurrenceShape
 from ..models.spec import LayerShape, Shape
+from .pages import SPARE_PAGE
 from .weights import Layer, Weights
 
 # Not cuDNN, which builds a plan for each new prompt length.
@@ -29,6 +31,13 @@ class Places(NamedTuple):
     shared_pages: Tensor
     first_slot: Tensor
     slot: Tensor
+
+
+class States(NamedTuple):
+    """Each row's place among the states of recurrent layers, and how many of its new tokens are real."""
+
+    places: Tensor
+    lengths: Tensor
 
 
 class Past(NamedTuple):
@@ -62,12 +71,14 @@ class Decoder:
     rope: Tensor
     """[positions, tables, 2, head size]"""
     cache: list[tuple[Tensor, Tensor]]
-    """Each layer's keys and values: [pages, KV heads, PAGE_SIZE, head size]."""
+    """Each layer's keys and values [pages, KV heads, PAGE_SIZE, head size], or its histories and states."""
 
-    def decode(self, tokens: Tensor, positions: Tensor, places: Places) -> Tensor:
+    def decode(self, tokens: Tensor, positions: Tensor, places: Places, state_index: Tensor) -> Tensor:
         """The logits after one more token a row."""
         residual = self._embed(tokens)
-        self.run_layers(residual, self.paged_attention(positions, places))
+        # An idle row's slot is -1, so it has no real token.
+        states = States(state_index, places.slot + 1) if self.shape.recurrences else None
+        self.run_layers(residual, self.paged_attention(positions, places), states)
         return F.linear(ops.rms_norm(residual, self.weights.norm, self.shape.eps), self.weights.head)
 
     def paged_attention(self, positions: Tensor, places: Places) -> Attend:
@@ -85,9 +96,12 @@ class Decoder:
 
         return attend
 
-    def prefill(self, tokens: Tensor, pages: Tensor, offsets: Tensor, past: Past | None = None) -> None:
-        """Store the keys and values of `tokens` [rows, length], padded on the right, at these places."""
+    def prefill(
+        self, tokens: Tensor, pages: Tensor, offsets: Tensor, state_index: Tensor | None, past: Past | None = None
+    ) -> None:
+        """Store the keys and values of `tokens` [rows, length], padded on the right, and move any states past them."""
         length = tokens.shape[1]
+        states = None if state_index is None else States(state_index, (pages != SPARE_PAGE).sum(1))
         rope = self.rope[past.positions] if past else self.rope[:length]
 
         @functools.cache
@@ -120,21 +134,48 @@ class Decoder:
             return out.transpose(1, 2).flatten(0, 1)
 
         with sdpa_kernel(_PREFILL_BACKENDS):
-            self.run_layers(self._embed(tokens.flatten()), attend)
+            self.run_layers(self._embed(tokens.flatten()), attend, states)
 
-    def run_layers(self, residual: Tensor, attend: Attend) -> None:
+    def run_layers(self, residual: Tensor, attend: Attend, states: States | None = None) -> None:
         """Add every layer's output to `residual` [tokens, hidden]."""
         for index, (shape, layer) in enumerate(zip(self.shape.layers, self.weights.layers, strict=True)):
             qkv = ops.norm_linear(residual, layer.qkv, layer.qkv_bias, shape.attention_eps, gated=False)
-            qk, v = qkv.unflatten(1, (-1, shape.head_size)).split((shape.heads + shape.kv_heads, shape.kv_heads), 1)
-            attended = attend(index, qk, v).flatten(1)
-            _add(residual, attended, layer.output, layer.output_bias, layer.output_norm, shape.post_eps[0])
+            if shape.recurrence:
+                assert states
+                mixed = _recur(qkv, layer, shape.recurrence, self.cache[index], states)
+            else:
+                mixed = _attend(qkv, shape, index, attend)
+            _add(residual, mixed, layer.output, layer.output_bias, layer.output_norm, shape.post_eps[0])
             inner = _gate(residual, layer, shape)
             _add(residual, inner, layer.down, layer.down_bias, layer.down_norm, shape.post_eps[1])
+
+    def copy_states(self, sources: Tensor, targets: Tensor) -> None:
+        for layer, stored in zip(self.shape.layers, self.cache, strict=True):
+            for by_state in stored if layer.recurrence else ():
+                by_state[targets] = by_state[sources]
 
     def _embed(self, tokens: Tensor) -> Tensor:
         embedded, scale = F.embedding(tokens, self.weights.embedding), self.weights.embedding_scale
         return embedded if scale is None else embedded * scale
+
+
+def _attend(qkv: Tensor, shape: LayerShape, index: int, attend: Attend) -> Tensor:
+    """Attention, from its first product to its last one's input."""
+    qk_heads = shape.heads + shape.kv_heads
+    qk, v, gate = qkv.unflatten(1, (-1, shape.head_size)).tensor_split((qk_heads, qk_heads + shape.kv_heads), dim=1)
+    attended = attend(index, qk, v)
+    return (attended * gate.sigmoid() if shape.has_output_gate else attended).flatten(1)
+
+
+def _recur(x: Tensor, layer: Layer, shape: RecurrenceShape, stored: tuple[Tensor, Tensor], states: States) -> Tensor:
+    """A recurrence, from its first product to its last one's input."""
+    x, (histories, delta_states) = x.unflatten(0, (states.places.shape[0], -1)), stored
+    if not shape.heads:
+        return ops.causal_conv(x, layer.conv, layer.conv_bias, histories, *states, gated=True).flatten(0, 1)
+    qkv, norm_gate, gates = x.split((shape.channels, shape.heads * shape.value_size, 2 * shape.heads), dim=2)
+    qkv = ops.causal_conv(qkv, layer.conv, layer.conv_bias, histories, *states, gated=False)
+    heads = ops.gated_delta(qkv, gates, layer.log_rate, layer.step_bias, delta_states, *states).flatten(0, 1)
+    return ops.gated_norm(heads, norm_gate.reshape(heads.shape), layer.delta_norm, shape.eps).flatten(1)
 
 
 def _gate(residual: Tensor, layer: Layer, shape: LayerShape) -> Tensor:

@@ -100,7 +100,8 @@ class FusedLoop:
         """It changes only when more is wanted than ever before, and can be had."""
         if self._scheduler and self._scheduler.is_empty:
             self._scheduler = None
-        wanted = Capacity.wanted_by([*sequences, *(self._scheduler.paused if self._scheduler else ())])
+        paused = self._scheduler.paused if self._scheduler else {}
+        wanted = Capacity.wanted_by([*sequences, *paused], has_states=costs.state > 0)
         self._least_bytes, demand = wanted.least_bytes(costs), self._demand.union(wanted)
         if self.runner:
             # Growing loses the cache, so while that is in use it waits until it is worth it.

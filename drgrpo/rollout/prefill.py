@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from custom_ops import PAGE_SIZE
 
@@ -13,9 +14,12 @@ from .capacity import Capacity
 from .decoder import Decoder, Past
 from .pages import SPARE_PAGE
 from .scheduler import PREFILL_TOKENS, Prefill
+from .states import EMPTY_STATE
 
 # So these get a CUDA graph: prompts up to each length, in batches of each number of tokens.
 _LENGTHS, _TOKENS = (128, 256, 512), (1024, 2048, PREFILL_TOKENS)
+# States are copied through a temporary one, which this many keep small.
+_COPIES = 64
 
 BatchShape = tuple[int, int]
 """Prompts, and their padded length."""
@@ -31,17 +35,33 @@ class Prefiller:
             for length in _LENGTHS
             if length <= len(decoder.rope) and tokens <= max(2 * capacity.pages * PAGE_SIZE, _TOKENS[0])
         }
+        self._has_states = capacity.states > 0
+        self._state_indices = {batch: self._state_index([], batch[0]) for batch in self._inputs}
 
     def steps(self) -> dict[BatchShape, Callable[[], None]]:
         """What to record as `replays`, from the smallest batch to the largest."""
-        return {batch: functools.partial(self._decoder.prefill, *inputs) for batch, inputs in self._inputs.items()}
+        prefill = self._decoder.prefill
+        return {batch: functools.partial(prefill, *x, self._state_indices[batch]) for batch, x in self._inputs.items()}
 
     def run(self, prefills: list[Prefill]) -> None:
         """Those of like length go together, so that little is spent on padding."""
         prefills = sorted(prefills, key=lambda prefill: -len(prefill.tokens))
         # Prompts come first, since an extension may follow one of them.
-        self._run_prompts([prefill for prefill in prefills if not prefill.start])
-        self._run_extensions([prefill for prefill in prefills if prefill.start])
+        self._run_prompts(self._copy_states([prefill for prefill in prefills if not prefill.start]))
+        self._run_extensions(self._copy_states([prefill for prefill in prefills if prefill.start]))
+
+    def _copy_states(self, prefills: list[Prefill]) -> list[Prefill]:
+        """Give each the state that it starts from, and return those that have tokens to add to it."""
+        copies = [(prefill.source, prefill.state) for prefill in prefills if prefill.source != prefill.state]
+        for start in range(0, len(copies), _COPIES):
+            self._decoder.copy_states(*upload(np.array(copies[start : start + _COPIES]).T, self._device))
+        return [prefill for prefill in prefills if len(prefill.tokens)]
+
+    def _state_index(self, prefills: list[Prefill], rows: int) -> Tensor | None:
+        if not self._has_states:
+            return None
+        index = [prefill.state for prefill in prefills] + [EMPTY_STATE] * (rows - len(prefills))
+        return upload(np.array(index), self._device)
 
     def _run_prompts(self, prompts: list[Prefill]) -> None:
         while prompts:
@@ -52,11 +72,14 @@ class Prefiller:
                 count = next((count for count in counts if count >= len(prompts)), counts[-1])
                 packed = _packed(prompts[:count], (count, length))
                 self._inputs[count, length][:] = upload(packed, self._device)
+                if (state_index := self._state_indices[count, length]) is not None:
+                    state_index[:] = self._state_index(prompts[:count], count)
                 self.replays[count, length]()
             else:
                 count = min(max(2 * PREFILL_TOKENS // longest, 1), len(prompts))
                 packed = _packed(prompts[:count], (count, longest))
-                self._decoder.prefill(*upload(packed, self._device))
+                tokens, pages, offsets = upload(packed, self._device)
+                self._decoder.prefill(tokens, pages, offsets, self._state_index(prompts[:count], count))
             prompts = prompts[count:]
 
     def _run_extensions(self, extensions: list[Prefill]) -> None:
@@ -70,7 +93,7 @@ class Prefiller:
             positions = [x.start + np.arange(longest).clip(max=len(x.tokens) - 1) for x in batch]
             past = Past(*(upload(np.array(x), self._device) for x in (table, [x.first_slot for x in batch], positions)))
             tokens, pages, offsets = upload(_packed(batch, (len(batch), longest)), self._device)
-            self._decoder.prefill(tokens, pages, offsets, past)
+            self._decoder.prefill(tokens, pages, offsets, self._state_index(batch, len(batch)), past)
 
 
 def _packed(prefills: list[Prefill], batch: BatchShape) -> np.ndarray:

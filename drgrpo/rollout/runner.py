@@ -1,6 +1,7 @@
 """The device's side of a rollout: the cache, the rows' state, and the step that moves them on."""
 
 import functools
+import math
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 import custom_ops as ops
 
-from ..models.spec import Shape
+from ..models.spec import LayerShape, Shape
 from ..trajectory import SamplingParams
 from ..utils import cuda_graphs
 from ..utils.transfers import Download, upload
@@ -18,6 +19,7 @@ from .pages import shared_pages
 from .prefill import Prefiller
 from .scheduler import Rows, Scheduler
 from .sequence import seen_places
+from .states import EMPTY_STATE
 from .weights import Weights
 
 # Steps between two looks at the rows. A row that has ended waits for the next.
@@ -26,7 +28,7 @@ BURST = 16
 _LEAD = 2
 # The last few rows of a rollout are its longest. In a graph of their own, each has more blocks to read its cache.
 _TAIL_SIZES = (1, 2, 4)
-_IDLE_ROW = np.array(Rows(token=0, slot=-1, first_slot=0, last_slot=0, stream=0, min_position=0))  # type: ignore[arg-type]
+_IDLE_ROW = np.array([-1 if field == "slot" else 0 for field in Rows._fields])
 
 
 def costs_of(shape: Shape, dtype: torch.dtype) -> Costs:
@@ -34,15 +36,30 @@ def costs_of(shape: Shape, dtype: torch.dtype) -> Costs:
     # And a byte an id, for whether the row has seen it.
     row = logits_and_activations * dtype.itemsize + shape.vocabulary
     keys_and_values = 2 * sum(layer.kv_heads * layer.head_size for layer in shape.layers)
-    return Costs(row=row, page=keys_and_values * ops.PAGE_SIZE * dtype.itemsize)
+    histories = sum(math.prod(recurrence.history) for recurrence in shape.recurrences) * dtype.itemsize
+    states = sum(math.prod(recurrence.state) for recurrence in shape.recurrences) * _state_dtype(dtype).itemsize
+    return Costs(row=row, page=keys_and_values * ops.PAGE_SIZE * dtype.itemsize, state=histories + states)
+
+
+def _state_dtype(dtype: torch.dtype) -> torch.dtype:
+    """A state is rounded again at every token, which half precision would not survive."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _new_cache(layer: LayerShape, capacity: Capacity, like: Tensor) -> tuple[Tensor, Tensor]:
+    if not layer.recurrence:
+        size = capacity.pages + 1, layer.kv_heads, ops.PAGE_SIZE, layer.head_size
+        return like.new_empty(size), like.new_empty(size)
+    histories = like.new_empty(capacity.states + 1, *layer.recurrence.history)
+    states = like.new_empty(capacity.states + 1, *layer.recurrence.state, dtype=_state_dtype(like.dtype))
+    histories[EMPTY_STATE] = states[EMPTY_STATE] = 0
+    return histories, states
 
 
 class Runner:
     def __init__(self, shape: Shape, weights: Weights, rope: Tensor, capacity: Capacity) -> None:
         self.capacity, device = capacity, rope.device
-        sizes = [(capacity.pages + 1, layer.kv_heads, ops.PAGE_SIZE, layer.head_size) for layer in shape.layers]
-        cache = [(rope.new_empty(size), rope.new_empty(size)) for size in sizes]
-        self.decoder = Decoder(shape, weights, rope, cache)
+        self.decoder = Decoder(shape, weights, rope, [_new_cache(layer, capacity, rope) for layer in shape.layers])
 
         def zeros(*size: int, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.zeros(size, dtype=dtype, device=device)
@@ -78,10 +95,10 @@ class Runner:
 
     def step(self, size: int) -> None:
         """One token for each of the first `size` rows, from the embedding to the decision to stop."""
-        token, slot, first_slot, last_slot, stream, min_position = self._state[:, :size]
+        token, slot, first_slot, last_slot, stream, min_position, state_index = self._state[:, :size]
         positions = (slot - first_slot).clamp(min=0)
         places = Places(self._table[:size], self._shared_pages[:size], first_slot, slot)
-        logits = self.decoder.decode(token, positions, places)
+        logits = self.decoder.decode(token, positions, places, state_index)
         seen = self._seen[:size]
         sampled, logprob = ops.sample(logits, self._settings, stream, positions, seen, self._is_eos, min_position)
         results = self._counts[:size], self._tokens[:size], self._logprobs[:size]

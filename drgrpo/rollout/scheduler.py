@@ -3,6 +3,7 @@
 A sequence waits, then runs as a row of the batch, and may be paused with its pages once its turn has ended. Pages are
 granted a burst ahead. When they run out, they are taken from the paused, then from the waiting, and then from the
 youngest rows, which wait again and are prefilled anew. Pages that have slid out of every layer's window are freed.
+A hybrid's states are held and given up together with the pages.
 """
 
 import itertools
@@ -19,6 +20,7 @@ from ..trajectory import SamplingParams
 from .capacity import Capacity
 from .pages import SPARE_PAGE, PagePool, first_slot, pages_for, prompt_pages
 from .sequence import Request, Sequence
+from .states import EMPTY_STATE, StatePool
 
 # Prompts are prefilled ahead up to this many tokens, since a token costs more in a small batch.
 PREFILL_TOKENS = 4096
@@ -35,6 +37,7 @@ class Rows(NamedTuple):
     last_slot: np.ndarray
     stream: np.ndarray
     min_position: np.ndarray
+    state_index: np.ndarray
 
 
 class Prefill(NamedTuple):
@@ -44,6 +47,9 @@ class Prefill(NamedTuple):
     start: int
     first_slot: int
     pages: np.ndarray
+    source: int = EMPTY_STATE
+    state: int = EMPTY_STATE
+    """It starts as a copy of `source`, and takes in the tokens. There may be none."""
 
 
 class _Held(NamedTuple):
@@ -56,6 +62,7 @@ class Scheduler:
     def __init__(self, capacity: Capacity, burst: int, window: float = math.inf) -> None:
         self._capacity, self._burst, self._window = capacity, burst, window
         self._pool = PagePool(capacity.pages)
+        self._states = StatePool(capacity.states) if capacity.states else None
         self._prompts: dict[Request, np.ndarray] = {}
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._held: dict[Sequence, _Held] = {}
@@ -85,6 +92,8 @@ class Scheduler:
 
     def resume(self, sequence: Sequence, stored: int) -> None:
         """A paused sequence goes first, because it holds pages as it waits."""
+        if self._states and sequence not in self._states:
+            stored = len(sequence.request.prompt) - 1
         self._held[sequence] = _Held(self.paused.pop(sequence), stored)
         self._queue_first(sequence)
 
@@ -92,11 +101,15 @@ class Scheduler:
         """End a sequence, wherever it is. A burst that is under way may go on with its row, to no effect."""
         self._waiting.pop(sequence, None)
         if sequence in self._held:
-            self._release(self._held.pop(sequence).pages)
+            self._release(self._held.pop(sequence).pages, sequence)
         for row in np.flatnonzero(self.running == sequence).tolist():
             self._pause(row)
         if not pause and sequence in self.paused:
-            self._release(self.paused.pop(sequence))
+            self._release(self.paused.pop(sequence), sequence)
+        elif self._states and sequence in self.paused and not sequence.ends_with_eos:
+            # Its state has run past the stop string and can't be wound back, so it will go on from its prompt's.
+            self.paused[sequence], own = np.split(self.paused[sequence], [prompt_pages(sequence)])
+            self._release(own, sequence)
 
     def retire(self) -> None:
         """After a burst, take out the rows that ended in it or were stopped."""
@@ -106,7 +119,7 @@ class Scheduler:
             if self.running[row] and self.running[row].request.keeps_cache:
                 self._pause(row)
         if ended.any():
-            self._release(self.table[ended])
+            self._release(self.table[ended], *self.running[ended])
             self._keep_rows(~ended)
         if self._window < self._capacity.row_pages * PAGE_SIZE:
             behind = self._pages_behind()
@@ -146,12 +159,14 @@ class Scheduler:
 
     def _evict(self) -> None:
         if self.paused:
-            self._release(self.paused.popitem()[1])
+            sequence, pages = self.paused.popitem()
+            self._release(pages, sequence)
         elif self._held:
-            self._release(self._held.popitem()[1].pages)
+            sequence, held = self._held.popitem()
+            self._release(held.pages, sequence)
         else:
             self._queue_first(self.running[-1])
-            self._release(self.table[-1])
+            self._release(self.table[-1], self.running[-1])
             self._keep_rows(slice(-1))
 
     def _admit(self, prefills: list[Prefill]) -> None:
@@ -167,6 +182,8 @@ class Scheduler:
             params = sequence.request.params
             needed = pages_for(sequence, min(sequence.length + ahead, sequence.max_length)) - self._pages_of(sequence)
             if needed > room or not (params is self.params or params == self.params):
+                break
+            if self._states and self._states.needed_by(sequence) > self._states.free:
                 break
             room -= max(needed, 0)
             del self._waiting[sequence]
@@ -188,17 +205,23 @@ class Scheduler:
             self._pool.share(pages)
         elif len(pages := self._pool.take(prompt_pages(sequence))):
             self._prompts[request] = pages
-            prefills.append(Prefill(request.prompt[:-1], 0, first_slot(sequence), pages))
+            state = self._states.take(request) if self._states else EMPTY_STATE
+            prefills.append(Prefill(request.prompt[:-1], 0, first_slot(sequence), pages, EMPTY_STATE, state))
         self._held[sequence] = _Held(pages, len(request.prompt) - 1)
 
     def _fill_cache(self, sequence: Sequence, prefills: list[Prefill]) -> np.ndarray:
         """Pages that will hold all its tokens but the last."""
         self._hold_prompt(sequence, prefills)
         pages, stored = self._held.pop(sequence)
-        if stored < sequence.length - 1:
+        source = state = EMPTY_STATE
+        if self._states:
+            source = self._states.of(sequence if sequence in self._states else sequence.request)
+            state = self._states.take(sequence)
+        if stored < sequence.length - 1 or source != state:
             more = max(pages_for(sequence, sequence.length) - len(pages), 0)
             pages = np.concatenate((pages, self._pool.take(more)))
-            prefills.append(Prefill(sequence.tokens[stored : sequence.length - 1], stored, first_slot(sequence), pages))
+            tokens = sequence.tokens[stored : sequence.length - 1]
+            prefills.append(Prefill(tokens, stored, first_slot(sequence), pages, source, state))
         return pages
 
     def _prefill_ahead(self, room: int, prefills: list[Prefill]) -> None:
@@ -206,6 +229,9 @@ class Scheduler:
         for sequence in self._waiting:
             room -= max(prompt_pages(sequence) - self._pages_of(sequence), 0)
             if room < 0:
+                return
+            # Rows have the first claim on states.
+            if self._states and self._states.free <= self._capacity.rows - len(self.running):
                 return
             self._hold_prompt(sequence, prefills)
 
@@ -215,7 +241,8 @@ class Scheduler:
             table[row, : len(pages)] = pages
             first, last = first_slot(sequence), sequence.length - 1
             slots = first + last, first, first + sequence.max_length - 2
-            state.append((sequence.tokens[last], *slots, sequence.stream, sequence.min_position))
+            state_index = self._states.of(sequence) if self._states else EMPTY_STATE
+            state.append((sequence.tokens[last], *slots, sequence.stream, sequence.min_position, state_index))
         self.running = np.concatenate((self.running, np.array([sequence for sequence, _ in started], object)))
         self.state = np.concatenate((self.state, np.array(state).T), axis=1)
         self.table = np.concatenate((self.table, table))
@@ -234,7 +261,10 @@ class Scheduler:
         self._waiting[sequence] = None
         self._waiting.move_to_end(sequence, last=False)
 
-    def _release(self, pages: np.ndarray) -> None:
+    def _release(self, pages: np.ndarray, *sequences: Sequence) -> None:
+        """Also the states of these sequences, and of the prompts that nobody holds any more."""
         self._pool.release(pages)
-        references = self._pool.references
-        self._prompts = {request: shared for request, shared in self._prompts.items() if references[shared[0]]}
+        references, before = self._pool.references, self._prompts
+        self._prompts = {request: shared for request, shared in before.items() if references[shared[0]]}
+        if self._states:
+            self._states.release(*sequences, *(request for request in before if request not in self._prompts))

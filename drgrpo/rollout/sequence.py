@@ -41,6 +41,10 @@ class Sequence:
         return self.max_length - self.length
 
     @property
+    def ends_with_eos(self) -> bool:
+        return self.tokens[self.length - 1] in (self.request.params.eos_token_id or ())
+
+    @property
     def min_position(self) -> int:
         """The position of the first token that an EOS id may follow."""
         least = self.request.params.min_new_tokens

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..models.recurrence import Recurrence
 from ..models.rope import paired_order
 from ..models.spec import LayerSpec, ModelSpec, Norm
 
@@ -25,6 +26,12 @@ class Layer(NamedTuple):
     down_bias: Tensor | None = None
     output_norm: Tensor | None = None
     down_norm: Tensor | None = None
+    # Of a recurrent layer, whose first products are in `qkv`.
+    conv: Tensor | None = None
+    conv_bias: Tensor | None = None
+    log_rate: Tensor | None = None
+    step_bias: Tensor | None = None
+    delta_norm: Tensor | None = None
 
 
 class Weights(NamedTuple):
@@ -57,6 +64,10 @@ class _Part(NamedTuple):
     def is_plain(self) -> bool:
         return not (self.adapters or self.offset) and self.gains is None and self.order is None
 
+    @property
+    def rows(self) -> int:
+        return len(self.base if self.order is None else self.order)
+
 
 class WeightReader:
     def __init__(self) -> None:
@@ -79,7 +90,7 @@ class WeightReader:
                 if len(parts) == 1 and parts[0].is_plain and base.dtype == dtype and base.is_contiguous():
                     tensors[index][name] = base.detach()
                     continue
-                sizes = [len(part.base) for part in parts]
+                sizes = [part.rows for part in parts]
                 shape, copy = (sum(sizes), *base.shape[1:]), previous.pop((index, name), None)
                 if copy is None or (copy.shape, copy.dtype, copy.device) != (shape, dtype, base.device):
                     copy = torch.empty(shape, dtype=dtype, device=base.device)
@@ -98,8 +109,8 @@ def _part(module: Any, gains: Tensor | None = None) -> _Part:
     return _Part(module.weight, tuple(adapters), gains)
 
 
-def _gains(norm: Norm, *copies: int) -> _Part:
-    return _Part(norm.module.weight.expand(*copies, -1), offset=norm.offset)
+def _gains(norm: Norm) -> _Part:
+    return _Part(norm.module.weight, offset=norm.offset)
 
 
 def _folded_gains(norm: Norm) -> Tensor:
@@ -116,19 +127,45 @@ def _layer_parts(layer: LayerSpec) -> dict[str, list[_Part]]:
         if any(module.bias is not None for module in modules):
             biases = [m.weight.new_zeros(len(m.weight)) if m.bias is None else m.bias for m in modules]
             found[f"{name}_bias"] = [_Part(bias) for bias in biases]
-    heads, kv_heads, size = layer.heads
-    if layer.qk_norms:
-        found["qk_norm"] = list(map(_gains, layer.qk_norms, (heads, kv_heads)))
     for name, norm in zip(("output_norm", "down_norm"), layer.post_norms, strict=False):
         found[name] = [_gains(norm)]
-    if layer.rope and layer.rope.size < size:
-        # The one family with such RoPE has merged q, k and v, and no norms of q and k.
-        (qkv,) = found["qkv"]
-        order = torch.arange(len(qkv.base), device=qkv.base.device).view(-1, size)
-        order[:-kv_heads] = order[:-kv_heads, paired_order(size, layer.rope.size, order.device)]
-        for name in found.keys() & {"qkv", "qkv_bias"}:
-            found[name] = [found[name][0]._replace(order=order.flatten())]
-    return found
+    return found | (_recurrence_parts(layer.recurrence) if layer.recurrence else _attention_parts(layer, found))
+
+
+def _attention_parts(layer: LayerSpec, found: dict[str, list[_Part]]) -> dict[str, list[_Part]]:
+    """The norms of q and k, and the first products again if their rows must be in another order."""
+    (heads, kv_heads, size), device = layer.heads, layer.output.weight.device
+    turning = layer.rope.size if layer.rope else size
+    parts, gains = {}, [_gains(norm) for norm in layer.qk_norms]
+    if turning < size or layer.has_output_gate:
+        dimensions = paired_order(size, turning, device)
+        gains = [part._replace(base=part.base[dimensions]) for part in gains]
+        parts = {name: _reordered(found[name], layer, dimensions) for name in found.keys() & {"qkv", "qkv_bias"}}
+    if gains:
+        parts["qk_norm"] = [x._replace(base=x.base.expand(n, -1)) for x, n in zip(gains, (heads, kv_heads), strict=True)]
+    return parts
+
+
+def _reordered(qkv: list[_Part], layer: LayerSpec, dimensions: Tensor) -> list[_Part]:
+    """q and k with their heads' dimensions in this order, then v, and then any gates, which lie among q's heads."""
+    first = qkv[0]
+    rows = torch.arange(first.rows, device=dimensions.device).view(-1, len(dimensions))
+    if len(qkv) == 1:
+        kv_heads = layer.heads[1]
+        rows[:-kv_heads] = rows[:-kv_heads, dimensions]
+        return [first._replace(order=rows.flatten())]
+    _, k, v = qkv
+    k_rows = torch.arange(k.rows, device=dimensions.device).view(-1, len(dimensions))
+    q_rows, gates = (rows[::2], [first._replace(order=rows[1::2].flatten())]) if layer.has_output_gate else (rows, [])
+    q, k = (part._replace(order=own[:, dimensions].flatten()) for part, own in ((first, q_rows), (k, k_rows)))
+    return [q, k, v, *gates]
+
+
+def _recurrence_parts(recurrence: Recurrence) -> dict[str, list[_Part]]:
+    tensors = {"conv": recurrence.conv.weight[:, 0], "conv_bias": recurrence.conv.bias}
+    if delta := recurrence.delta:
+        tensors |= {"log_rate": delta.log_rate, "step_bias": delta.step_bias, "delta_norm": delta.norm.weight}
+    return {name: [_Part(tensor)] for name, tensor in tensors.items() if tensor is not None}
 
 
 def _write(targets: list[tuple[Tensor, _Part]]) -> None:
