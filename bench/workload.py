@@ -32,11 +32,15 @@ OTHER_SHAPES = {
     "Gemma-3-1B": ("gemma3_text", 1152, 6912, 26, 4, 1, 256, 262_144),
     "SmolLM3-3B": ("smollm3", 2048, 11008, 36, 16, 4, 128, 128_256),
     "Phi-4-mini": ("phi3", 3072, 8192, 32, 24, 8, 128, 200_064),
+    "LFM2-1.2B": ("lfm2", 2048, 12288, 16, 32, 8, 64, 65_536),
+    "Qwen3.5-0.8B": ("qwen3_5_text", 1024, 3584, 24, 8, 2, 256, 248_320),
 }
 # Where a published model departs from its family's defaults in a way that changes the work.
 OPTIONS = {
     "Gemma-3-1B": {"sliding_window": 512},
     "Phi-4-mini": {"partial_rotary_factor": 0.75, "sliding_window": 262_144},
+    "LFM2-1.2B": {"full_attn_idxs": [1] if DRY_RUN else [2, 5, 8, 10, 12, 14]},
+    "Qwen3.5-0.8B": {"linear_num_value_heads": 16, "full_attention_interval": 2 if DRY_RUN else 4},
 }
 PAD, EOS = 0, 1
 
@@ -58,13 +62,14 @@ class Rollouts(NamedTuple):
 ROLLOUTS = {
     **{f"Qwen3-4B-{rows}": Rollouts("Qwen3-4B", rows) for rows in (64, 256)},
     **{f"{shape}-64": Rollouts(shape, 64) for shape in ("Gemma-3-1B", "SmolLM3-3B", "Phi-4-mini", "Qwen3-8B")},
+    **{f"{shape}-64": Rollouts(shape, 64) for shape in ("LFM2-1.2B", "Qwen3.5-0.8B")},
     **{f"{STANDARD}-{rows}": Rollouts(STANDARD, rows) for rows in (8, 64, 256)},
     **{f"Qwen3-1.7B-{rows}": Rollouts("Qwen3-1.7B", rows) for rows in (64, 256)},
     "long_prompts": Rollouts("Qwen3-1.7B", 128, longest_prompt=256 if DRY_RUN else 2048),
     "long_limit": Rollouts("Qwen3-1.7B", 256, limit=16 * NEW_TOKENS, stop_every=10 if DRY_RUN else 600),
 }
 CACHE_GIB = {STANDARD: 2, "Qwen3-1.7B": 16, "Qwen3-4B": 12, "Qwen3-8B": 3}
-CACHE_GIB |= {"Gemma-3-1B": 2, "SmolLM3-3B": 3, "Phi-4-mini": 4}
+CACHE_GIB |= {"Gemma-3-1B": 2, "SmolLM3-3B": 3, "Phi-4-mini": 4, "LFM2-1.2B": 2, "Qwen3.5-0.8B": 4}
 
 
 class Steps(NamedTuple):
@@ -86,6 +91,7 @@ TRAININGS = {
     "Qwen3-1.7B": Steps("Qwen3-1.7B", 4, 8, limit=4 * NEW_TOKENS),
     "Qwen3-4B-lora": Steps("Qwen3-4B", 16, 4, lora_rank=16),
     "Gemma-3-1B": Steps("Gemma-3-1B", 16, 2),
+    "Qwen3.5-0.8B": Steps("Qwen3.5-0.8B", 16, 4),
 }
 # Qwen2.5-Instruct's defaults, and then the other options that reach the engine.
 SAMPLING_OPTIONS = {

@@ -1,7 +1,10 @@
 """Small random models of every fused family."""
 
+import inspect
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 FAMILIES = ["qwen2", "qwen3", "llama", "mistral", "smollm3", "phi3", "gemma3_text"]
 HYBRIDS = ["lfm2", "qwen3_5_text"]
@@ -21,6 +24,11 @@ OPTIONS = {
 }
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAD, EOS = 0, 1
+
+# The oracle is transformers' plain PyTorch. With fla-core installed it would call that: in TF32, and even on a CPU.
+for _name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+    setattr(modeling_qwen3_5, _name, inspect.unwrap(getattr(modeling_qwen3_5, _name)))
+STOCK_DELTA_RULE = modeling_qwen3_5.torch_recurrent_gated_delta_rule
 
 
 def tiny_model(family="qwen2", attn_implementation="sdpa", dtype=torch.float32, device="cpu", seed=0, **overrides):

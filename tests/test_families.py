@@ -3,13 +3,15 @@
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, Gemma3ForConditionalGeneration
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import drgrpo
 from bench.workload import model_config
+from drgrpo.models.loading import load_model
 from drgrpo.rollout import StockEngine
+from drgrpo.rollout.engine import ModelEngine
 from tests.hf.helpers import generate
-from tests.models import tiny_model
+from tests.models import HYBRIDS, tiny_model
 from tests.rollout.test_engine import PROMPTS, assert_scored_alike, stock_logprobs
 from tests.training import byte_model, make_trainer
 
@@ -21,7 +23,7 @@ def strict(monkeypatch):
     monkeypatch.setenv("DRGRPO_STRICT", "1")
 
 
-def with_vision():
+def gemma_with_vision():
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     text = byte_model(family="gemma3_text").config.to_dict()
     text["rope_parameters"]["full_attention"] |= {"rope_type": "linear", "factor": 8.0}
@@ -30,31 +32,59 @@ def with_vision():
     return AutoModelForCausalLM.from_config(config).eval()
 
 
+def qwen_with_vision():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 96}
+    text = byte_model(family="qwen3_5_text", tie_word_embeddings=True).config.to_dict()
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision, tie_word_embeddings=True)
+    torch.manual_seed(0)
+    return AutoModelForImageTextToText.from_config(config).eval()
+
+
 @pytest.mark.parametrize("lora_rank", [None, 2])
-def test_a_model_with_a_vision_tower_trains_its_text_model_fused(tmp_path, strict, lora_rank):
-    with_vision().save_pretrained(tmp_path / "start")
-    start = AutoModelForCausalLM.from_pretrained(tmp_path / "start")
-    trainer = make_trainer(model=AutoModelForCausalLM.from_pretrained(tmp_path / "start"), lora_rank=lora_rank)
+@pytest.mark.parametrize("with_vision", [gemma_with_vision, qwen_with_vision])
+def test_a_model_with_a_vision_tower_trains_its_text_model_fused(tmp_path, strict, with_vision, lora_rank):
+    start = with_vision()
+    start.save_pretrained(tmp_path / "start")
+    trainer = make_trainer(model=load_model(str(tmp_path / "start")), lora_rank=lora_rank)
     assert all(trainer.step().metrics[GAP] < 1e-4 for _ in range(2))
     trainer.save_model(tmp_path / "saved")
 
-    saved = Gemma3ForConditionalGeneration.from_pretrained(tmp_path / ("start" if lora_rank else "saved"))
+    saved = type(start).from_pretrained(tmp_path / ("start" if lora_rank else "saved"))
     saved = PeftModel.from_pretrained(saved, tmp_path / "saved").merge_and_unload() if lora_rank else saved
     changed = {name for name, weight in start.named_parameters() if not weight.equal(saved.get_parameter(name))}
     assert changed and all("language_model" in name for name in changed)
     rollout = trainer.collector.engine.generate(PROMPTS, max_new_tokens=8, seed=0)
-    assert_scored_alike(saved.to(trainer.model.device), PROMPTS, rollout)
+    for model in (saved, load_model(str(tmp_path / "saved"))):
+        assert_scored_alike(model.to(trainer.model.device), PROMPTS, rollout)
+
+
+def test_an_adapter_of_the_text_model_alone_is_loaded_on_that(tmp_path):
+    qwen_with_vision().save_pretrained(tmp_path / "base")
+    lora = LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    model, ids = (
+        get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), lora),
+        torch.tensor(PROMPTS[:1]),
+    )
+    model.save_pretrained(tmp_path / "adapter")
+    assert load_model(str(tmp_path / "adapter"))(ids).logits.equal(model(ids).logits)
+
+
+def test_generate_runs_qwens_text_on_the_engine_beside_a_vision_tower(strict):
+    model = qwen_with_vision()
+    expected = generate(model)
+    model.set_attn_implementation("drgrpo")
+    assert generate(model).equal(expected) and ModelEngine.of(model)._fused.runner
 
 
 def test_generate_is_right_with_a_vision_tower():
-    model = with_vision()
+    model = gemma_with_vision()
     expected = generate(model)
     with pytest.warns(drgrpo.SlowPathWarning, match="Siglip"):
         model.set_attn_implementation("drgrpo")
     assert generate(model).equal(expected)
 
 
-@pytest.mark.parametrize("family", ["phi3", "gemma3_text"])
+@pytest.mark.parametrize("family", ["phi3", "gemma3_text", *HYBRIDS])
 def test_the_engine_follows_an_adapter_and_norms_without_a_new_runner(strict, family):
     lora = LoraConfig(target_modules="all-linear", init_lora_weights=False)
     model = get_peft_model(tiny_model(family), lora)
@@ -69,7 +99,7 @@ def test_the_engine_follows_an_adapter_and_norms_without_a_new_runner(strict, fa
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:.*head sizes 64 and 128")
-@pytest.mark.parametrize("shape", ["Gemma-3-1B", "SmolLM3-3B", "Phi-4-mini"])
+@pytest.mark.parametrize("shape", ["Gemma-3-1B", "SmolLM3-3B", "Phi-4-mini", "LFM2-1.2B", "Qwen3.5-0.8B"])
 def test_six_layers_of_a_published_shape_are_within_twice_the_error_of_transformers(shape):
     torch.manual_seed(0)
     with torch.device("cuda"):

@@ -101,7 +101,8 @@ def _fused_class(family: Family) -> type:
     return globals()[name]
 
 
-_FUSED = {family.attention: _fused_class(family) for family in FAMILIES}
+# A hybrid's cache holds states too, so outside the engine it is left to transformers.
+_FUSED = {family.attention: _fused_class(family) for family in FAMILIES if not family.recurrence}
 _STOCK = {fused: stock for stock, fused in _FUSED.items()}
 
 
@@ -117,7 +118,7 @@ def can_fuse(cache: Cache, layer_index: int) -> bool:
 
 def implementation_for(model: Any) -> str:
     """The attention implementation that a model gets when it asks for ours."""
-    family_files = {stock.__module__ for stock in _FUSED}
+    family_files = {family.attention.__module__ for family in FAMILIES}
     if any(base.__module__ in family_files for base in type(model).__mro__):
         return NAME
     architecture = f"{type(model).__name__} ({model.config.model_type})"

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from transformers import DynamicCache, GenerationMixin
 
-from ..models.spec import describe, family_of
+from ..models.spec import FAMILIES, describe, family_of
 from ..utils.errors import UsageError
 from . import attention, loop, routing
 from .call import Call
+
+_HYBRIDS = tuple(kind for family in FAMILIES if family.recurrence for kind in family.classes)
 
 
 def decode(call: Call) -> Any:
@@ -23,6 +25,8 @@ def decode(call: Call) -> Any:
     # The config may have been edited directly.
     attention.follow_config(call.model)
 
+    if isinstance(call.model, _HYBRIDS):
+        return _decode_hybrid(call)
     if call.has_callers_cache:
         _check_room(call)
         return call.run_stock_loop()
@@ -45,6 +49,17 @@ def decode(call: Call) -> Any:
         call.report_slow_path(f"{reason}, so `generate` runs as it does with sdpa")
         return call.run_stock_loop()
     return loop.run(call)
+
+
+def _decode_hybrid(call: Call) -> Any:
+    """What the engine does not take runs as with `sdpa`."""
+    if call.has_callers_cache or call.cache is None or call.config.cache_implementation is not None:
+        return call.run_stock_loop()
+    if reason := _why_cache_must_stay(call):
+        call.report_slow_path(f"{reason}, so `generate` runs as it does with sdpa")
+    elif (sequences := routing.try_engine(call)) is not None:
+        return sequences
+    return call.run_stock_loop()
 
 
 def _check_room(call: Call) -> None:
@@ -77,6 +92,6 @@ def _why_cache_must_stay(call: Call) -> str | None:
         return "the model prepares its own inputs, as with prompt tuning"
     if model._compiled_call_impl is not None or hasattr(model.forward, "_torchdynamo_orig_callable"):
         return "the model's forward is already compiled"
-    if not any(isinstance(module, attention.FusedAttention) for module in model.modules()):
+    if not (isinstance(model, _HYBRIDS) or any(isinstance(x, attention.FusedAttention) for x in model.modules())):
         return "the model's attention modules are not the stock ones"
     return None

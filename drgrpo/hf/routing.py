@@ -111,15 +111,18 @@ def _unhonoured_step(call: Call) -> str | None:
 
 def _unhonoured_input(call: Call) -> str | None:
     for name, value in call.kwargs.items():
-        if value is not None and name not in _HONOURED_INPUTS and name != call.cache_keyword:
+        # With no image, what a vision tower gives is an empty dictionary.
+        is_given = value is not None and not (isinstance(value, dict) and not value)
+        if is_given and name not in _HONOURED_INPUTS and name != call.cache_keyword:
             return f"{name} is given"
     live = _live_tokens(call)
     is_left_padded = live.shape == call.input_ids.shape and live.numel() and live[:, -1].all()
     if not is_left_padded or (live[:, :-1] > live[:, 1:]).any():
         return "the prompts are not padded on the left alone"
     positions = call.kwargs.get("position_ids")
+    # A model that reads videos has them once for each axis.
     if positions is not None and (
-        positions.shape != live.shape or not torch.equal(positions.cpu()[live], (live.cumsum(1) - 1)[live])
+        positions.shape[-2:] != live.shape or (positions.cpu() != live.cumsum(1) - 1)[..., live].any()
     ):
         return "position_ids is given"
     if (_unpenalized_counts(call) > (~live).sum(1)).any():

@@ -59,6 +59,10 @@ class Family:
     eps: str = "variance_epsilon"
     gain_offset: float = 0.0
 
+    @property
+    def classes(self) -> tuple[type, ...]:
+        return (self.causal_lm, self.with_vision) if self.with_vision else (self.causal_lm,)
+
 
 def window_by_layer_type(config: Any, layer: int) -> int | None:
     return config.sliding_window if config.layer_types[layer] == "sliding_attention" else None

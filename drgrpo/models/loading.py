@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     PretrainedConfig,
     PreTrainedModel,
@@ -68,15 +69,17 @@ def load_model(name: str, kwargs: Kwargs | None = None) -> PreTrainedModel:
     base = _adapter_base(name, kwargs)
     if base is None:
         return _load_weights(name, kwargs)
-    model = _load_weights(*base)
-    from peft import PeftModel
+    from peft import PeftModel, load_peft_weights
 
     with _explained(f"can't load the adapter in {name!r}", "give a complete one, beside the base it was trained on"):
         # Given a hub name, peft looks in the wrong subfolder when it is offline.
         weights = _find(name, "adapter_model.safetensors", kwargs) or _find(name, "adapter_model.bin", kwargs)
         if weights is None:
             raise ValueError("it has no adapter_model.safetensors")
-        return PeftModel.from_pretrained(model, Path(weights).parent, is_trainable=True)
+        folder = Path(weights).parent
+        # The names of its weights say whether it was trained on the text model alone.
+        is_text_only = any(".model.layers." in key for key in load_peft_weights(str(folder), device="cpu"))
+        return PeftModel.from_pretrained(_load_weights(*base, is_text_only), folder, is_trainable=True)
 
 
 def load_base(name: str, revision: str | None, kwargs: Kwargs) -> PreTrainedModel | None:
@@ -123,16 +126,25 @@ def _source(name: str, kwargs: Kwargs | None) -> tuple[str, Kwargs]:
     return name, arguments
 
 
-def _load_weights(name: str, kwargs: Kwargs) -> PreTrainedModel:
+def _load_weights(name: str, kwargs: Kwargs, is_text_only: bool = False) -> PreTrainedModel:
     config = load_config(name, kwargs)
+    loader = AutoModelForCausalLM if is_text_only else _loader_of(config)
     with _explained(f"can't load the weights of {name!r}", "give a complete, unquantized causal language model"):
         kwargs = {**kwargs, **dequantizing(config), "output_loading_info": True}
-        model, report = AutoModelForCausalLM.from_pretrained(name, **kwargs)
+        model, report = loader.from_pretrained(name, **kwargs)
         check_scales_were_used(report["unexpected_keys"])
         if missing := report["missing_keys"]:  # transformers has filled them with random numbers.
             raise ValueError(f"{len(missing)} are missing, such as {min(missing)}")
     check_quantization(model)
     return model
+
+
+def _loader_of(config: PretrainedConfig) -> Any:
+    """`AutoModelForCausalLM` may leave a vision tower out, and what was then saved would not load as the original."""
+    from .spec import FAMILIES
+
+    names = {family.with_vision.__name__ for family in FAMILIES if family.with_vision}
+    return AutoModelForImageTextToText if names & set(config.architectures or ()) else AutoModelForCausalLM
 
 
 def _adapter_base(name: str, kwargs: Kwargs) -> tuple[str, Kwargs] | None:

@@ -138,7 +138,7 @@ class ModelSpec(NamedTuple):
 def family_of(model: Any) -> Family | None:
     """None for a subclass too, or remote code of the same name, which may compute something else."""
     kind = type(causal_lm(model))
-    return next((family for family in FAMILIES if kind in (family.causal_lm, family.with_vision)), None)
+    return next((family for family in FAMILIES if kind in family.classes), None)
 
 
 def trunk_of(model: Any) -> Any:

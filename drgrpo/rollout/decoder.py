@@ -141,7 +141,7 @@ class Decoder:
         for index, (shape, layer) in enumerate(zip(self.shape.layers, self.weights.layers, strict=True)):
             qkv = ops.norm_linear(residual, layer.qkv, layer.qkv_bias, shape.attention_eps, gated=False)
             if shape.recurrence:
-                assert states
+                assert states is not None
                 mixed = _recur(qkv, layer, shape.recurrence, self.cache[index], states)
             else:
                 mixed = _attend(qkv, shape, index, attend)

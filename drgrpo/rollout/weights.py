@@ -142,7 +142,9 @@ def _attention_parts(layer: LayerSpec, found: dict[str, list[_Part]]) -> dict[st
         gains = [part._replace(base=part.base[dimensions]) for part in gains]
         parts = {name: _reordered(found[name], layer, dimensions) for name in found.keys() & {"qkv", "qkv_bias"}}
     if gains:
-        parts["qk_norm"] = [x._replace(base=x.base.expand(n, -1)) for x, n in zip(gains, (heads, kv_heads), strict=True)]
+        parts["qk_norm"] = [
+            x._replace(base=x.base.expand(n, -1)) for x, n in zip(gains, (heads, kv_heads), strict=True)
+        ]
     return parts
 
 

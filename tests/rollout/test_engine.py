@@ -11,7 +11,7 @@ from custom_ops import backends
 from drgrpo.rollout import StockEngine, prefill, runner
 from drgrpo.utils import cuda_graphs
 from tests.custom_ops.test_sampling import assert_drawn_from, exact_distribution
-from tests.models import EOS, FAMILIES, PAD, tiny_model
+from tests.models import EOS, FAMILIES, HYBRIDS, PAD, tiny_model
 
 # One token, and lengths on either side of a page's end.
 PROMPTS = [[(7 * length + 3 * i) % 90 + 2 for i in range(length)] for length in (5, 1, 33, 34, 70)]
@@ -44,7 +44,7 @@ def assert_scored_alike(model, prompts, rollout, temperature=1.0):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        *((family, {}) for family in FAMILIES),
+        *((family, {}) for family in (*FAMILIES, *HYBRIDS)),
         ("qwen3", {"use_sliding_window": True, "sliding_window": 35, "max_window_layers": 1}),
         ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
         ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}),
@@ -69,6 +69,7 @@ REAL_LAYER = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_head
         ("qwen3", {"head_dim": 128}),
         ("phi3", {"head_dim": 128}),
         ("gemma3_text", {}),
+        *((family, {}) for family in HYBRIDS),
         pytest.param("qwen2", REAL_LAYER, marks=pytest.mark.gpu),
     ],
 )

@@ -11,32 +11,35 @@ from drgrpo.rollout.capacity import Capacity, Costs
 from drgrpo.rollout.pages import SPARE_PAGE, first_slot
 from drgrpo.rollout.scheduler import Scheduler
 from drgrpo.rollout.sequence import Request, Sequence, Stops
+from drgrpo.rollout.states import EMPTY_STATE
 
-COSTS, EOS = Costs(row=30, page=100), 1
+EOS = 1
 
 
 def group(index, length, limits, keeps_cache=False, temperature=1.0):
-    prompt, params = 1000 * (index + 1) + np.arange(length), SamplingParams(temperature=temperature)
+    prompt, params = 1000 * (index + 1) + np.arange(length), SamplingParams(temperature=temperature, eos_token_id=EOS)
     request = Request(prompt, params, Stops([EOS]), keeps_cache)
     return [Sequence(request, limit, stream) for stream, limit in enumerate(limits)]
 
 
 class Device:
-    """A cache of token ids, so that a page that is shared or reused too early shows as a wrong id."""
+    """A cache of token ids, so that a page or a state that is shared or reused too early shows as a wrong id."""
 
     def __init__(self, capacity, burst, rng, window=math.inf):
         self.cache, self.burst, self.rng = np.full((capacity.pages + 1, PAGE_SIZE), -1), burst, rng
-        self.prefilled, self.window = 0, window
+        self.prefilled, self.window, self.states = 0, window, {EMPTY_STATE: []}
 
     def prefill(self, prefills):
-        for tokens, start, first, pages in sorted(prefills, key=lambda prefill: prefill.start):
+        for tokens, start, first, pages, source, state in sorted(prefills, key=lambda prefill: prefill.start):
+            if state != EMPTY_STATE:
+                self.states[state] = self.states[source] + tokens.tolist()
             slots = first + start + np.arange(len(tokens))
             assert SPARE_PAGE not in pages[max(first + start + 1 - self.window, 0) // PAGE_SIZE :]
             self.cache[pages[slots // PAGE_SIZE], slots % PAGE_SIZE] = tokens
             self.prefilled += len(tokens)
 
     def decode(self, scheduler):
-        token, slot, first, last, *_ = scheduler.rows
+        token, slot, first, last, *_, state = scheduler.rows
         for row, sequence in enumerate(scheduler.running):
             assert sequence.request.params == scheduler.params and first[row] == first_slot(sequence)
             assert last[row] - slot[row] + 1 == sequence.room
@@ -47,6 +50,9 @@ class Device:
                 read = self.cache[scheduler.table[row]].ravel()[first[row] : slot[row] + 1]
                 oldest = max(sequence.length - self.window, 0)
                 assert read[oldest:].tolist() == sequence.tokens[oldest : sequence.length].tolist()
+                if state[row] != EMPTY_STATE:
+                    self.states[state[row]].append(token[row])
+                    assert self.states[state[row]] == sequence.tokens[: sequence.length].tolist()
                 token[row] = EOS if self.rng.random() < 0.03 else self.rng.randrange(10**6, 10**9)
                 sequence.append_sampled(token[row : row + 1], np.zeros(1))
                 slot[row] = -1 if sequence.has_ended else slot[row] + 1
@@ -54,19 +60,21 @@ class Device:
                     break
 
 
-windows = st.just(math.inf) | st.integers(1, 80)
+# A window, and the bytes of a state.
+models = st.tuples(st.just(math.inf), st.sampled_from([0, 10, 500])) | st.tuples(st.integers(1, 80), st.just(0))
 limits = st.lists(st.integers(1, 150), min_size=1, max_size=4)
 groups = st.lists(st.tuples(st.integers(1, 130), limits, st.booleans(), st.sampled_from([1, 1, 1, 2])), min_size=1)
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)
-@given(groups, st.integers(0, 400) | st.integers(0, 9000), st.integers(1, 16), windows, st.integers())
-def test_every_row_reads_its_own_history_as_work_is_added_extended_and_dropped(shapes, spare, burst, window, seed):
+@given(groups, st.integers(0, 400) | st.integers(0, 9000), st.integers(1, 16), models, st.integers())
+def test_every_row_reads_its_own_history_as_work_is_added_extended_and_dropped(shapes, spare, burst, model, seed):
     to_add, rng = [group(index, *shape) for index, shape in enumerate(shapes[:10])], random.Random(seed)
-    wanted = Capacity.wanted_by([sequence for each in to_add for sequence in each])
-    budget = wanted.least_bytes(COSTS) + spare
-    capacity = wanted.within(budget, COSTS)
-    assert capacity.bytes(COSTS) <= budget
+    window, costs = model[0], Costs(row=30, page=100, state=model[1])
+    wanted = Capacity.wanted_by([sequence for each in to_add for sequence in each], has_states=costs.state > 0)
+    budget = wanted.least_bytes(costs) + spare
+    capacity = wanted.within(budget, costs)
+    assert capacity.bytes(costs) <= budget
     scheduler, device, live = Scheduler(capacity, burst, window), Device(capacity, burst, rng, window), []
 
     while to_add or live:
@@ -89,6 +97,7 @@ def test_every_row_reads_its_own_history_as_work_is_added_extended_and_dropped(s
                 live.remove(sequence)
                 scheduler.stop(sequence, pause=False)
     assert scheduler.is_empty and scheduler._pool.free == capacity.pages
+    assert not costs.state or scheduler._states.free == capacity.states
 
 
 def test_pages_are_granted_as_rows_grow():

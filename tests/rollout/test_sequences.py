@@ -16,7 +16,7 @@ from drgrpo.rollout import StockEngine, prefill, runner, stock
 from drgrpo.rollout.capacity import Capacity
 from drgrpo.rollout.scheduler import Scheduler
 from drgrpo.rollout.sequence import StringStops
-from tests.models import FAMILIES, tiny_model
+from tests.models import FAMILIES, HYBRIDS, tiny_model
 from tests.rollout.test_engine import PROMPTS, Letters
 
 ENDLESS = drgrpo.SamplingParams(eos_token_id=())
@@ -75,7 +75,7 @@ def errors_against_stock(model, trajectories):
     return np.abs(np.concatenate(errors))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS])
 def test_turns_on_a_kept_cache_equal_a_stock_forward_pass_and_nothing_is_prefilled_twice(device, family, prefilled):
     model = tiny_model(family, device=device)
     trajectories = converse(drgrpo.Engine(model))

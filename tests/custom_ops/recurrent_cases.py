@@ -1,0 +1,88 @@
+"""Inputs for the ops of recurrent layers. Rows have all, none and a part of their tokens, and states out of order."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import custom_ops
+
+INDEX, STATES = [3, 0, 1], 5
+
+
+class Conv(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    histories: Tensor
+    index: Tensor
+    lengths: Tensor
+    gated: bool
+
+
+class Delta(NamedTuple):
+    qkv: Tensor
+    gates: Tensor
+    log_rate: Tensor
+    step_bias: Tensor
+    states: Tensor
+    index: Tensor
+    lengths: Tensor
+
+
+class Norm(NamedTuple):
+    x: Tensor
+    gate: Tensor
+    weight: Tensor
+    eps: float
+
+
+def _view(*shape, **kind):
+    """A part of a wider product, as in a model."""
+    return torch.randn(*shape[:-1], shape[-1] + 16, **kind)[..., 8:-8]
+
+
+def _rows(tokens, device):
+    return torch.tensor([INDEX, [tokens + 7, 0, min(tokens, 2)]], device=device)
+
+
+def conv_case(tokens=1, gated=False, channels=136, taps=4, dtype=torch.float32, device="cpu"):
+    kind = {"dtype": dtype, "device": device}
+    x, bias = _view(3, tokens, channels * (3 if gated else 1), **kind), torch.randn(channels, **kind) if gated else None
+    histories = torch.randn(STATES, taps - 1, channels, **kind)
+    return Conv(x, torch.randn(channels, taps, **kind), bias, histories, *_rows(tokens, device), gated)
+
+
+def delta_case(tokens=1, key_size=72, value_size=20, dtype=torch.float32, device="cpu"):
+    """Four heads of v on two of k."""
+    kind = {"dtype": dtype, "device": device}
+    qkv, gates = torch.randn(3, tokens, 4 * (key_size + value_size), **kind), _view(3, tokens, 8, **kind)
+    log_rate, step_bias = torch.tensor([[-2, 0, 5, -4], [0, 1, -7, 30]], **kind)
+    states = torch.randn(STATES, 4, value_size, key_size, device=device)
+    return Delta(qkv, gates, log_rate, step_bias, states, *_rows(tokens, device))
+
+
+def norm_case(size=24, dtype=torch.float32, device="cpu"):
+    kind = {"dtype": dtype, "device": device}
+    gate = _view(3, 5 * size, **kind).unflatten(1, (5, size))
+    return Norm(torch.randn(3, 5, size, **kind), gate, torch.randn(size, **kind), 0.1)
+
+
+def every_case(**kind):
+    """By op: for decoding and for prefill, at odd sizes and at the published ones."""
+    return {
+        "causal_conv": [conv_case(1, True, 2048, 3, **kind), conv_case(19, **kind)],
+        "gated_delta": [delta_case(1, 128, 128, **kind), delta_case(5, **kind)],
+        "gated_norm": [norm_case(**kind)],
+    }
+
+
+def call_every_kernel(device):
+    for name, cases in every_case(dtype=torch.bfloat16, device=device).items():
+        for case in cases:
+            getattr(custom_ops, name)(*case)
+
+
+if __name__ == "__main__":
+    call_every_kernel("cuda")
+    torch.cuda.synchronize()

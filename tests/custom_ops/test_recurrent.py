@@ -1,0 +1,116 @@
+"""The ops of recurrent layers, against transformers' formulas."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNormGated
+
+import custom_ops
+from custom_ops import backends
+from tests.custom_ops.cases import BFLOAT16, KERNEL_DEVICE, assert_within_twice, widened
+from tests.custom_ops.recurrent_cases import conv_case, delta_case, norm_case
+from tests.models import STOCK_DELTA_RULE
+
+
+def busy_rows(case):
+    tokens = case[0].shape[1]
+    rows = zip(case.index.tolist(), case.lengths.clamp(max=tokens).tolist(), strict=True)
+    return [(row, state, length) for row, (state, length) in enumerate(rows) if length]
+
+
+def stock_conv(case):
+    out, histories = case.x.new_zeros(*case.x.shape[:2], len(case.weight)), case.histories.clone()
+    for row, state, length in busy_rows(case):
+        x = case.x[row, :length]
+        b, c, u = x.chunk(3, dim=1) if case.gated else (1, None, x)
+        inputs = torch.cat((histories[state], b * u))
+        total = F.conv1d(inputs.T, case.weight[:, None], case.bias, groups=len(case.weight)).T
+        out[row, :length], histories[state] = c * total if case.gated else F.silu(total), inputs[length:]
+    return out, histories
+
+
+def stock_delta(case):
+    _, heads, value_size, key_size = case.states.shape
+    out, states = case.qkv.new_zeros(*case.qkv.shape[:2], heads, value_size), case.states.clone()
+    for row, state, length in busy_rows(case):
+        qk, v = case.qkv[None, row, :length].tensor_split([-heads * value_size], dim=2)
+        q, k = qk.unflatten(2, (2, -1, key_size)).repeat_interleave(2, dim=3).unbind(2)
+        b, a = case.gates[None, row, :length].chunk(2, dim=2)
+        decay = -case.log_rate.float().exp() * F.softplus(a.float() + case.step_bias)
+        options = {"initial_state": states[None, state].mT, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        result, final = STOCK_DELTA_RULE(q, k, v.unflatten(2, (heads, -1)), decay, b.sigmoid(), **options)
+        out[row, :length], states[state] = result[0], final[0].mT
+    return out, states
+
+
+def stock_norm(case):
+    norm = Qwen3_5RMSNormGated(1, case.eps)
+    return torch.func.functional_call(norm, {"weight": case.weight}, (case.x, case.gate))
+
+
+def check_step(op, stock, case, stored):
+    before, plain, exact = stored.clone(), stock(case), stock(widened(case))
+    out = op(*case)
+    for each in zip((out, stored), plain, exact, strict=True):
+        assert_within_twice(*each)
+    # The second row idles, and two states are no row's.
+    assert stored[::2].equal(before[::2]) and not out[1].any() and not out[2, 2:].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BFLOAT16])
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+class TestAgainstStock:
+    @pytest.fixture(autouse=True)
+    def serve(self, backend, monkeypatch):
+        monkeypatch.setattr(backends, "triton_or_torch", lambda _: backend)
+        monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # It would round float32 to TF32.
+        torch.manual_seed(0)
+
+    @pytest.mark.parametrize(("tokens", "gated", "taps"), [(1, True, 3), (1, False, 4), (19, True, 2), (19, False, 4)])
+    def test_causal_conv(self, dtype, tokens, gated, taps):
+        case = conv_case(tokens, gated, taps=taps, dtype=dtype, device=KERNEL_DEVICE)
+        check_step(custom_ops.causal_conv, stock_conv, case, case.histories)
+
+    @pytest.mark.parametrize("tokens", [1, 3])
+    def test_gated_delta(self, dtype, tokens):
+        case = delta_case(tokens, dtype=dtype, device=KERNEL_DEVICE)
+        check_step(custom_ops.gated_delta, stock_delta, case, case.states)
+
+    def test_gated_norm(self, dtype):
+        case = norm_case(dtype=dtype, device=KERNEL_DEVICE)
+        assert_within_twice(custom_ops.gated_norm(*case), stock_norm(case), stock_norm(widened(case)))
+
+
+@pytest.mark.parametrize(
+    ("op", "case", "message"),
+    [
+        ("causal_conv", conv_case()._replace(gated=True), "x must be"),
+        ("causal_conv", conv_case()._replace(histories=torch.zeros(5, 2, 136)), "histories must be"),
+        ("causal_conv", conv_case(taps=1), "at least 2 taps"),
+        ("causal_conv", conv_case()._replace(index=torch.zeros(2, dtype=torch.int64)), "index must be"),
+        ("gated_delta", delta_case()._replace(qkv=torch.zeros(3, 1, 100)), "are not q, k and v"),
+        ("gated_delta", delta_case()._replace(states=delta_case().states.half()), "states must be"),
+        ("gated_norm", norm_case()._replace(weight=torch.zeros(5)), "weight must be"),
+    ],
+)
+def test_a_shape_that_a_kernel_would_trust_is_checked(op, case, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(custom_ops, op)(*case)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_clean_under_compute_sanitizer(tool):
+    options = f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no", "--kernel-name-exclude=kns=at6native"
+    # Inside the allocator's large blocks, an access out of bounds would go unseen.
+    environment = {"PYTHONPATH": os.pathsep.join(sys.path), "DRGRPO_STRICT": "1", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    command = ["compute-sanitizer", *options, sys.executable, "-P", "-m", "tests.custom_ops.recurrent_cases"]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[:4000] + done.stderr[-4000:]
+    assert " 0 errors" in done.stdout or "(0 errors, 0 warnings)" in done.stdout
