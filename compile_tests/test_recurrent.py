@@ -9,7 +9,6 @@ from unittest import mock
 import pytest
 import torch
 
-import custom_ops
 from custom_ops import backends
 from tests.custom_ops.recurrent_cases import call_every_kernel, every_case
 
@@ -20,7 +19,9 @@ NAMES = list(every_case())
 @pytest.mark.parametrize("name", NAMES)
 def test_opcheck(device, name):
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    torch.library.opcheck(getattr(custom_ops, name), tuple(every_case(dtype=dtype, device=device)[name][-1]))
+    arguments = tuple(every_case(dtype=dtype, device=device)[name][-1])
+    arguments[0].requires_grad_(f"{name}_backward" in NAMES)
+    torch.library.opcheck(getattr(torch.ops.drgrpo, name).default, arguments)
 
 
 def test_a_hybrids_step_is_one_graph_of_ops():
@@ -35,7 +36,7 @@ def test_a_hybrids_step_is_one_graph_of_ops():
         return graph
 
     torch.compile(engine._fused.runner.step, backend=count, fullgraph=True)(2)
-    once = *NAMES, "paged_attention", "rms_norm", "sample", "advance"
+    once = "causal_conv", "gated_delta", "gated_norm", "paged_attention", "rms_norm", "sample", "advance"
     assert ops == {"norm_linear": 4, "add_linear": 4} | dict.fromkeys(once, 1)
 
 
@@ -69,7 +70,8 @@ def test_the_kernels_build():
         [sys.executable, "-P", __file__], env=os.environ | environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert set(done.stdout.split()) == {f"{name}_kernel-{arch}" for name in NAMES for arch in ARCHITECTURES}
+    kernels = *NAMES[:-1], "conv_total_grad", "conv_input_grad"
+    assert set(done.stdout.split()) == {f"{name}_kernel-{arch}" for name in kernels for arch in ARCHITECTURES}
 
 
 if __name__ == "__main__":

@@ -65,14 +65,6 @@ def gated_delta(
     return kernels.gated_delta(qkv, gates, log_rate, step_bias, states, index, lengths)
 
 
-@torch.library.custom_op("drgrpo::gated_norm", mutates_args=())
-def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """The RMSNorm of each head of `x` [tokens, heads, size], times silu(gate). `weight` [size] serves all heads."""
-    check("gate", gate, None, x.shape)
-    check("weight", weight, None, x.shape[2:])
-    return backends.triton_or_reference("recurrent", x.device).gated_norm(x, gate, weight, eps)
-
-
 @causal_conv.register_fake
 def _(x: Tensor, weight: Tensor, *_: object) -> Tensor:
     return x.new_empty(*x.shape[:2], weight.shape[0])
@@ -81,11 +73,6 @@ def _(x: Tensor, weight: Tensor, *_: object) -> Tensor:
 @gated_delta.register_fake
 def _(qkv: Tensor, gates: Tensor, log_rate: Tensor, step_bias: Tensor, states: Tensor, *_: Tensor) -> Tensor:
     return qkv.new_empty(*qkv.shape[:2], *states.shape[1:3])
-
-
-@gated_norm.register_fake
-def _(x: Tensor, *_: object) -> Tensor:
-    return x.new_empty(x.shape)
 
 
 def _check_rows(x: Tensor, index: Tensor, lengths: Tensor) -> None:

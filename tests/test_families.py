@@ -21,6 +21,8 @@ GAP = "sampling/sampling_logp_difference/max"
 @pytest.fixture
 def strict(monkeypatch):
     monkeypatch.setenv("DRGRPO_STRICT", "1")
+    # On a GPU, CuteDSL would refuse float32.
+    monkeypatch.setenv("DRGRPO_BACKEND", "triton")
 
 
 def gemma_with_vision():

@@ -4,14 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .layers import rms_norm
-
 # Under the root of a head's squared length, as in the published models.
 UNIT_EPS = 1e-6
 
 
 def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def silu_slope(x: Tensor) -> Tensor:
+    sigmoid = x.sigmoid()
+    return sigmoid * (1 + x * (1 - sigmoid))
 
 
 def unit(heads: Tensor) -> Tensor:
@@ -55,7 +58,3 @@ def gated_delta(
         states[index[busy]] = state
         out[busy, token] = ((state @ q[busy, token])[..., 0] * key_size**-0.5).to(out.dtype)
     return out
-
-
-def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return (rms_norm(widened(x), weight, eps) * F.silu(widened(gate))).to(x.dtype).contiguous()

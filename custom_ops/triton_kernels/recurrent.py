@@ -1,7 +1,6 @@
-"""The steps of a recurrent layer: a short convolution, the gated delta rule, and the norm after it.
+"""The steps of a recurrent layer: a short convolution, and the gated delta rule.
 
-The convolution has a program for a block of a row's channels, and the norm one for a few heads. In decoding, latency
-bounds both.
+The convolution has a program for a block of a row's channels. In decoding, latency bounds it.
 
 Each row of a head's state, a dimension of v, evolves by itself. So a warp holds a few of them in registers through all
 of a row's tokens, and sums along k with no shared memory. The state is read once and written once, which bounds
@@ -156,31 +155,6 @@ def gated_delta_kernel(
         token += 1
 
 
-@triton.jit
-def gated_norm_kernel(
-    x: tl.tensor,
-    gate: tl.tensor,
-    weight: tl.tensor,
-    out: tl.tensor,
-    gate_stride: tl.tensor,
-    eps: tl.tensor,
-    HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    HEADS_BLOCK: tl.constexpr,
-    BLOCK: tl.constexpr,
-    DEPENDENT: tl.constexpr,
-) -> None:
-    token, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
-    heads = tl.program_id(1) * HEADS_BLOCK + tl.arange(0, HEADS_BLOCK)[:, None]
-    inside, in_token = (heads < HEADS) & (dims < SIZE), heads * SIZE + dims
-    await_previous_kernel(DEPENDENT)
-    values = tl.load(x + token * HEADS * SIZE + in_token, inside, other=0.0).to(tl.float32)
-    gates = tl.load(gate + token * gate_stride + in_token, inside, other=0.0).to(tl.float32)
-    gains = tl.load(weight + dims, dims < SIZE, other=0.0).to(tl.float32)
-    normed = values * tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + eps) * gains
-    tl.store(out + token * HEADS * SIZE + in_token, normed * gates * tl.sigmoid(gates), inside)
-
-
 def causal_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, histories: Tensor, index: Tensor, lengths: Tensor, gated: bool
 ) -> Tensor:
@@ -238,15 +212,4 @@ def gated_delta(
         EPS=UNIT_EPS,
         num_warps=STATE_WARPS,
     )
-    return out
-
-
-def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-    gate = gate if gate[:1].is_contiguous() else gate.contiguous()
-    (tokens, heads, size), out = x.shape, x.new_empty(x.shape)
-    block = triton.next_power_of_2(size)
-    together = min(max(1024 // block, 1), triton.next_power_of_2(heads))
-    arguments = x.contiguous(), gate, weight.contiguous(), out, gate.stride(0), eps
-    sizes = {"HEADS": heads, "SIZE": size, "HEADS_BLOCK": together, "BLOCK": block}
-    launch(gated_norm_kernel, (tokens, triton.cdiv(heads, together)), *arguments, **sizes)
     return out

@@ -36,12 +36,16 @@ class Prefiller:
             if length <= len(decoder.rope) and tokens <= max(2 * capacity.pages * PAGE_SIZE, _TOKENS[0])
         }
         self._has_states = capacity.states > 0
-        self._state_indices = {batch: self._state_index([], batch[0]) for batch in self._inputs}
+        self._state_indices = {
+            batch: torch.full(batch[:1], EMPTY_STATE, device=self._device) for batch in self._inputs if self._has_states
+        }
 
     def steps(self) -> dict[BatchShape, Callable[[], None]]:
         """What to record as `replays`, from the smallest batch to the largest."""
-        prefill = self._decoder.prefill
-        return {batch: functools.partial(prefill, *x, self._state_indices[batch]) for batch, x in self._inputs.items()}
+        return {
+            batch: functools.partial(self._decoder.prefill, *inputs, state_index=self._state_indices.get(batch))
+            for batch, inputs in self._inputs.items()
+        }
 
     def run(self, prefills: list[Prefill]) -> None:
         """Those of like length go together, so that little is spent on padding."""
@@ -57,11 +61,8 @@ class Prefiller:
             self._decoder.copy_states(*upload(np.array(copies[start : start + _COPIES]).T, self._device))
         return [prefill for prefill in prefills if len(prefill.tokens)]
 
-    def _state_index(self, prefills: list[Prefill], rows: int) -> Tensor | None:
-        if not self._has_states:
-            return None
-        index = [prefill.state for prefill in prefills] + [EMPTY_STATE] * (rows - len(prefills))
-        return upload(np.array(index), self._device)
+    def _state_index(self, prefills: list[Prefill]) -> Tensor | None:
+        return upload(np.array([prefill.state for prefill in prefills]), self._device) if self._has_states else None
 
     def _run_prompts(self, prompts: list[Prefill]) -> None:
         while prompts:
@@ -72,14 +73,14 @@ class Prefiller:
                 count = next((count for count in counts if count >= len(prompts)), counts[-1])
                 packed = _packed(prompts[:count], (count, length))
                 self._inputs[count, length][:] = upload(packed, self._device)
-                if (state_index := self._state_indices[count, length]) is not None:
-                    state_index[:] = self._state_index(prompts[:count], count)
+                if (state_index := self._state_index(prompts[:count])) is not None:
+                    self._state_indices[count, length][: len(state_index)] = state_index
                 self.replays[count, length]()
             else:
                 count = min(max(2 * PREFILL_TOKENS // longest, 1), len(prompts))
                 packed = _packed(prompts[:count], (count, longest))
                 tokens, pages, offsets = upload(packed, self._device)
-                self._decoder.prefill(tokens, pages, offsets, self._state_index(prompts[:count], count))
+                self._decoder.prefill(tokens, pages, offsets, self._state_index(prompts[:count]))
             prompts = prompts[count:]
 
     def _run_extensions(self, extensions: list[Prefill]) -> None:
@@ -93,7 +94,7 @@ class Prefiller:
             positions = [x.start + np.arange(longest).clip(max=len(x.tokens) - 1) for x in batch]
             past = Past(*(upload(np.array(x), self._device) for x in (table, [x.first_slot for x in batch], positions)))
             tokens, pages, offsets = upload(_packed(batch, (len(batch), longest)), self._device)
-            self._decoder.prefill(tokens, pages, offsets, self._state_index(batch, len(batch)), past)
+            self._decoder.prefill(tokens, pages, offsets, self._state_index(batch), past)
 
 
 def _packed(prefills: list[Prefill], batch: BatchShape) -> np.ndarray:

@@ -42,7 +42,7 @@ class Sequence:
 
     @property
     def ends_with_eos(self) -> bool:
-        return self.tokens[self.length - 1] in (self.request.params.eos_token_id or ())
+        return self.tokens[self.length - 1] in self.request.stops.eos_ids
 
     @property
     def min_position(self) -> int:
@@ -82,11 +82,11 @@ class Stops:
     """Whether a turn can end in a way that the device does not see."""
 
     def __init__(self, eos_ids: list[int]) -> None:
-        self._eos_ids = set(eos_ids)
+        self.eos_ids = set(eos_ids)
 
     def find(self, tokens: np.ndarray, turn_start: int, checked: int) -> int | None:
         """The length at which the turn ends, if it does. It did not within the first `checked` tokens."""
-        return len(tokens) if tokens[-1] in self._eos_ids else None
+        return len(tokens) if tokens[-1] in self.eos_ids else None
 
 
 class StringStops(Stops):

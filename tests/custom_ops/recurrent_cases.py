@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,6 +38,16 @@ class Norm(NamedTuple):
     eps: float
 
 
+class Packed(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    sources: Tensor
+    readers: Tensor
+    starts: Tensor
+    gated: bool
+
+
 def _view(*shape, **kind):
     """A part of a wider product, as in a model."""
     return torch.randn(*shape[:-1], shape[-1] + 16, **kind)[..., 8:-8]
@@ -68,19 +79,31 @@ def norm_case(size=24, dtype=torch.float32, device="cpu"):
     return Norm(torch.randn(3, 5, size, **kind), gate, torch.randn(size, **kind), 0.1)
 
 
+def packed_case(gated=False, channels=40, taps=4, dtype=torch.float32, device="cpu"):
+    """Tokens are read in any order and by any number of others."""
+    random, conv = np.random.default_rng(0), conv_case(35, gated, channels, taps, dtype, device)
+    sources = np.column_stack((random.integers(-1, 9, (35, taps - 1)), random.permutation(35)))
+    tables = (torch.tensor(x, device=device) for x in (sources, *custom_ops.readers_of(sources)))
+    return Packed(conv.x[0], conv.weight, conv.bias, *tables, gated)
+
+
 def every_case(**kind):
     """By op: for decoding and for prefill, at odd sizes and at the published ones."""
+    norm, packed = norm_case(**kind), [packed_case(**kind), packed_case(True, 2048, 3, **kind)]
     return {
         "causal_conv": [conv_case(1, True, 2048, 3, **kind), conv_case(19, **kind)],
         "gated_delta": [delta_case(1, 128, 128, **kind), delta_case(5, **kind)],
-        "gated_norm": [norm_case(**kind)],
+        "gated_norm": [norm],
+        "gated_norm_backward": [(torch.randn_like(norm.x), *norm)],
+        "packed_conv": packed,
+        "packed_conv_backward": [(torch.randn(len(case.x), len(case.weight), **kind), *case) for case in packed],
     }
 
 
 def call_every_kernel(device):
     for name, cases in every_case(dtype=torch.bfloat16, device=device).items():
         for case in cases:
-            getattr(custom_ops, name)(*case)
+            getattr(torch.ops.drgrpo, name)(*case)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The ops of recurrent layers, against transformers' formulas."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -13,7 +14,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNormGated
 import custom_ops
 from custom_ops import backends
 from tests.custom_ops.cases import BFLOAT16, KERNEL_DEVICE, assert_within_twice, widened
-from tests.custom_ops.recurrent_cases import conv_case, delta_case, norm_case
+from tests.custom_ops.recurrent_cases import conv_case, delta_case, norm_case, packed_case
 from tests.models import STOCK_DELTA_RULE
 
 
@@ -48,9 +49,30 @@ def stock_delta(case):
     return out, states
 
 
-def stock_norm(case):
-    norm = Qwen3_5RMSNormGated(1, case.eps)
-    return torch.func.functional_call(norm, {"weight": case.weight}, (case.x, case.gate))
+def stock_norm(x, gate, weight, eps):
+    return torch.func.functional_call(Qwen3_5RMSNormGated(1, eps), {"weight": weight}, (x, gate))
+
+
+def stock_packed(x, weight, bias, sources, _readers, _starts, gated):
+    b, c, u = x.chunk(3, dim=1) if gated else (1, None, x)
+    windows = (b * u)[sources].where(sources[:, :, None] >= 0, 0)
+    total = F.conv1d(windows.mT, weight[:, None], bias, groups=len(weight))[:, :, 0]
+    return c[sources[:, -1]] * total if gated else F.silu(total)
+
+
+def with_gradients(function, arguments):
+    """The result, and for a fixed gradient of it those of the arguments that are floats."""
+    is_float = [isinstance(x, torch.Tensor) and x.is_floating_point() for x in arguments]
+    leaves = [x.detach().requires_grad_() if wanted else x for x, wanted in zip(arguments, is_float, strict=True)]
+    out = function(*leaves)
+    grad = (torch.arange(out.numel(), device=out.device) * 37 % 17 - 8).view(out.shape).to(out.dtype) / 8
+    return out, *torch.autograd.grad(out, list(itertools.compress(leaves, is_float)), grad)
+
+
+def check_gradients(op, stock, case):
+    results = with_gradients(op, case), with_gradients(stock, case), with_gradients(stock, widened(case))
+    for each in zip(*results, strict=True):
+        assert_within_twice(*each)
 
 
 def check_step(op, stock, case, stored):
@@ -82,8 +104,73 @@ class TestAgainstStock:
         check_step(custom_ops.gated_delta, stock_delta, case, case.states)
 
     def test_gated_norm(self, dtype):
-        case = norm_case(dtype=dtype, device=KERNEL_DEVICE)
-        assert_within_twice(custom_ops.gated_norm(*case), stock_norm(case), stock_norm(widened(case)))
+        check_gradients(custom_ops.gated_norm, stock_norm, norm_case(dtype=dtype, device=KERNEL_DEVICE))
+
+    @pytest.mark.parametrize(("gated", "taps"), [(True, 3), (False, 4)])
+    def test_packed_conv(self, dtype, gated, taps):
+        case = packed_case(gated, taps=taps, dtype=dtype, device=KERNEL_DEVICE)
+        check_gradients(custom_ops.packed_conv, stock_packed, case)
+
+
+def prompts_then_completions(rule):
+    """Two prompts, of which the second hands its state to two completions and the first to one."""
+
+    def run(q, k, v, log_decay, beta):
+        prompts, completions = zip(*(x.split([73, 72]) for x in (q, k, v, log_decay, beta)), strict=True)
+        first, states = rule(*prompts, None, [0, 3, 73])
+        return torch.cat((first, rule(*completions, states[[0, 1, 1]], [0, 66, 67, 72])[0]))
+
+    return run
+
+
+@prompts_then_completions
+def our_rule(*inputs):
+    bounds = torch.tensor(inputs[-1])
+    return custom_ops.delta_rule(*inputs[:-1], custom_ops.Bounds(bounds, bounds.to(inputs[0].device)))
+
+
+@prompts_then_completions
+def stock_rule(q, k, v, log_decay, beta, initial, bounds):
+    inputs, results = (*(x.repeat_interleave(v.shape[1] // k.shape[1], dim=1) for x in (q, k)), v, log_decay, beta), []
+    for run, (start, stop) in enumerate(itertools.pairwise(bounds)):
+        state = None if initial is None else initial[None, run]
+        options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        results.append(STOCK_DELTA_RULE(*(x[None, start:stop] for x in inputs), **options))
+    return torch.cat([out[0] for out, _ in results]), torch.cat([final for _, final in results])
+
+
+def rule_inputs(key_heads, heads, size, dtype, device):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(145, count, size, device=device).to(dtype) for count in (key_heads, key_heads, heads))
+    log_decay, beta = torch.rand(2, 145, heads, device=device)
+    return q, k, v, -0.1 * log_decay, beta.to(dtype)
+
+
+def assert_rule_within(tolerance, inputs):
+    found, exact = with_gradients(our_rule, inputs), with_gradients(stock_rule, [x.float() for x in inputs])
+    errors = [float((a - b).detach().norm() / b.detach().norm()) for a, b in zip(found, exact, strict=True)]
+    assert max(errors) < tolerance, errors
+
+
+def test_the_delta_rule_hands_states_on_under_autograd(device):
+    assert_rule_within(1e-5, rule_inputs(2, 4, 16, torch.float32, device))
+
+
+@pytest.mark.gpu
+def test_fla_serves_the_delta_rule_at_the_published_heads(monkeypatch):
+    pytest.importorskip("fla")
+    monkeypatch.setenv("DRGRPO_STRICT", "1")
+    assert_rule_within(2e-2, rule_inputs(16, 16, 128, torch.bfloat16, "cuda"))
+
+
+def test_without_fla_half_precision_on_a_gpu_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(backends, "triton_or_torch", lambda _: "triton")
+    monkeypatch.setattr(backends, "_reported", set())
+    module = sys.modules[custom_ops.delta_rule.__module__]
+    monkeypatch.setattr(module, "_import_kernel", module._import_kernel.__wrapped__)
+    monkeypatch.setitem(sys.modules, "fla", None)
+    with pytest.warns(custom_ops.SlowPathWarning, match=r"pip install 'drgrpo\[fla\]'"):
+        assert_rule_within(2e-2, rule_inputs(1, 1, 16, torch.bfloat16, "cpu"))
 
 
 @pytest.mark.parametrize(

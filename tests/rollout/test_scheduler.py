@@ -17,7 +17,7 @@ EOS = 1
 
 
 def group(index, length, limits, keeps_cache=False, temperature=1.0):
-    prompt, params = 1000 * (index + 1) + np.arange(length), SamplingParams(temperature=temperature, eos_token_id=EOS)
+    prompt, params = 1000 * (index + 1) + np.arange(length), SamplingParams(temperature=temperature)
     request = Request(prompt, params, Stops([EOS]), keeps_cache)
     return [Sequence(request, limit, stream) for stream, limit in enumerate(limits)]
 
