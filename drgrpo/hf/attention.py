@@ -4,6 +4,7 @@ A function of transformers' `AttentionInterface` gets q, k and v after RoPE and 
 them. So each attention module's class is swapped for a subclass, which survives pickling, copying and LoRA.
 """
 
+import importlib
 from types import MethodType
 from typing import Any
 
@@ -14,7 +15,7 @@ from transformers.cache_utils import Cache, StaticLayer
 import custom_ops
 
 from ..models.family import Family
-from ..models.spec import FAMILIES, FAMILY_NAMES
+from ..models.spec import FAMILIES, FAMILY_NAMES, related_family
 from ..utils.errors import UsageError
 from .cache import ReusableLayer
 from .name import NAME, is_on
@@ -96,14 +97,14 @@ def _turn_part(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def _fused_class(family: Family) -> type:
     """A global of this module, where pickle looks for it."""
-    name = f"Fused{family.attention.__name__}"
-    globals()[name] = type(name, (FusedAttention, family.attention), {"family": family, "__module__": __name__})
+    name, stock = f"Fused{family.attention}", getattr(importlib.import_module(family.home), family.attention)
+    globals()[name] = type(name, (FusedAttention, stock), {"family": family, "__module__": __name__})
     return globals()[name]
 
 
 # A hybrid's cache holds states too, so outside the engine it is left to transformers.
-_FUSED = {family.attention: _fused_class(family) for family in FAMILIES if not family.recurrence}
-_STOCK = {fused: stock for stock, fused in _FUSED.items()}
+_STOCK = {fused: fused.__bases__[1] for fused in (_fused_class(family) for family in FAMILIES if not family.recurrence)}
+_FUSED = {stock: fused for fused, stock in _STOCK.items()}
 
 
 def can_fuse(cache: Cache, layer_index: int) -> bool:
@@ -118,8 +119,7 @@ def can_fuse(cache: Cache, layer_index: int) -> bool:
 
 def implementation_for(model: Any) -> str:
     """The attention implementation that a model gets when it asks for ours."""
-    family_files = {family.attention.__module__ for family in FAMILIES}
-    if any(base.__module__ in family_files for base in type(model).__mro__):
+    if related_family(model):
         return NAME
     architecture = f"{type(model).__name__} ({model.config.model_type})"
     # Some releases claim SDPA for soft-capped models, and then leave the cap out.

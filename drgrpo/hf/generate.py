@@ -6,12 +6,10 @@ from typing import Any
 import torch
 from transformers import DynamicCache, GenerationMixin
 
-from ..models.spec import FAMILIES, describe, family_of
+from ..models.spec import describe, family_of, related_family
 from ..utils.errors import UsageError
 from . import attention, loop, routing
 from .call import Call
-
-_HYBRIDS = tuple(kind for family in FAMILIES if family.recurrence for kind in family.classes)
 
 
 def decode(call: Call) -> Any:
@@ -25,7 +23,7 @@ def decode(call: Call) -> Any:
     # The config may have been edited directly.
     attention.follow_config(call.model)
 
-    if isinstance(call.model, _HYBRIDS):
+    if _is_hybrid(call.model):
         return _decode_hybrid(call)
     if call.has_callers_cache:
         _check_room(call)
@@ -49,6 +47,11 @@ def decode(call: Call) -> Any:
         call.report_slow_path(f"{reason}, so `generate` runs as it does with sdpa")
         return call.run_stock_loop()
     return loop.run(call)
+
+
+def _is_hybrid(model: Any) -> bool:
+    family = related_family(model)
+    return bool(family and family.recurrence)
 
 
 def _decode_hybrid(call: Call) -> Any:
@@ -87,11 +90,13 @@ def _why_cache_must_stay(call: Call) -> str | None:
     if call.kwargs.get("synced_gpus"):
         return "synced_gpus is set"
     prepare_inputs, family = getattr(model.prepare_inputs_for_generation, "__func__", None), family_of(model)
-    is_known = family and type(model) is family.causal_lm and call.slots_needed <= family.cache_limit(call.model.config)
+    is_known = (
+        family and family.is_class(model, family.causal_lm) and call.slots_needed <= family.cache_limit(model.config)
+    )
     if prepare_inputs is not (type(model) if is_known else GenerationMixin).prepare_inputs_for_generation:
         return "the model prepares its own inputs, as with prompt tuning"
     if model._compiled_call_impl is not None or hasattr(model.forward, "_torchdynamo_orig_callable"):
         return "the model's forward is already compiled"
-    if not (isinstance(model, _HYBRIDS) or any(isinstance(x, attention.FusedAttention) for x in model.modules())):
+    if not (_is_hybrid(model) or any(isinstance(x, attention.FusedAttention) for x in model.modules())):
         return "the model's attention modules are not the stock ones"
     return None

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
-
 from .recurrence import Recurrence
 
 RopeKey = tuple[str, ...]
@@ -18,12 +16,14 @@ class Family:
     """Layers of RMSNorm, attention with RoPE, RMSNorm and a gated MLP."""
 
     name: str
-    causal_lm: type
-    attention: type
-    with_vision: type | None = None
+    folder: str
+    """Of `transformers.models`. Its classes go by name, since importing a family's file may take seconds."""
+    causal_lm: str
+    attention: str
+    with_vision: str | None = None
     """The class that has the same text model as `model.language_model`, beside a vision tower."""
-    embedding: type = nn.Embedding
-    """Any other multiplies by its `embed_scale`."""
+    embedding: str | None = None
+    """One that multiplies by its `embed_scale`."""
     recurrence: Callable[[Any], Recurrence] | None = None
     """Of a hybrid: describes a layer that has no `self_attn`."""
     has_output_gate: bool = False
@@ -60,8 +60,12 @@ class Family:
     gain_offset: float = 0.0
 
     @property
-    def classes(self) -> tuple[type, ...]:
-        return (self.causal_lm, self.with_vision) if self.with_vision else (self.causal_lm,)
+    def home(self) -> str:
+        return f"transformers.models.{self.folder}.modeling_{self.folder}"
+
+    def is_class(self, module: Any, *names: str | None) -> bool:
+        """Whether `module` is of just one of these classes."""
+        return type(module).__module__ == self.home and type(module).__name__ in names
 
 
 def window_by_layer_type(config: Any, layer: int) -> int | None:

@@ -2,13 +2,6 @@
 
 from typing import Any
 
-from transformers.models.gemma3.modeling_gemma3 import (
-    Gemma3Attention,
-    Gemma3ForCausalLM,
-    Gemma3ForConditionalGeneration,
-    Gemma3TextScaledWordEmbedding,
-)
-
 from .family import Family, window_by_layer_type
 
 
@@ -19,10 +12,11 @@ def _refusal(config: Any) -> str | None:
 
 FAMILY = Family(
     "Gemma 3",
-    Gemma3ForCausalLM,
-    Gemma3Attention,
-    with_vision=Gemma3ForConditionalGeneration,
-    embedding=Gemma3TextScaledWordEmbedding,
+    "gemma3",
+    "Gemma3ForCausalLM",
+    "Gemma3Attention",
+    with_vision="Gemma3ForConditionalGeneration",
+    embedding="Gemma3TextScaledWordEmbedding",
     window=window_by_layer_type,
     rope=lambda config, layer: (config.layer_types[layer],),
     refusal=_refusal,

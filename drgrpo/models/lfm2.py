@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from transformers.models.lfm2.modeling_lfm2 import Lfm2Attention, Lfm2ForCausalLM
-
 from .family import Family
 from .recurrence import Recurrence
 
@@ -15,8 +13,9 @@ def _short_conv(layer: Any) -> Recurrence:
 
 FAMILY = Family(
     "LFM2",
-    Lfm2ForCausalLM,
-    Lfm2Attention,
+    "lfm2",
+    "Lfm2ForCausalLM",
+    "Lfm2Attention",
     recurrence=_short_conv,
     refusal=lambda config: "its conv_L_cache is 1" if config.conv_L_cache < 2 else None,
     attention_norm="operator_norm",

@@ -23,6 +23,7 @@ from transformers.utils import cached_file
 from ..utils.errors import UsageError
 from .limits import positions_of
 from .quantization import check_quantization, check_scales_were_used, dequantizing
+from .spec import FAMILIES
 
 Kwargs = Mapping[str, Any]
 """Arguments of `from_pretrained`."""
@@ -141,9 +142,7 @@ def _load_weights(name: str, kwargs: Kwargs, is_text_only: bool = False) -> PreT
 
 def _loader_of(config: PretrainedConfig) -> Any:
     """`AutoModelForCausalLM` may leave a vision tower out, and what was then saved would not load as the original."""
-    from .spec import FAMILIES
-
-    names = {family.with_vision.__name__ for family in FAMILIES if family.with_vision}
+    names = {family.with_vision for family in FAMILIES}
     return AutoModelForImageTextToText if names & set(config.architectures or ()) else AutoModelForCausalLM
 
 

@@ -1,13 +1,12 @@
 """Phi-3 and Phi-4-mini: merged products, one sliding window for all layers, and RoPE on a part of each head."""
 
-from transformers.models.phi3.modeling_phi3 import Phi3Attention, Phi3ForCausalLM
-
 from .family import Family
 
 FAMILY = Family(
     "Phi-3",
-    Phi3ForCausalLM,
-    Phi3Attention,
+    "phi3",
+    "Phi3ForCausalLM",
+    "Phi3Attention",
     window=lambda config, layer: config.sliding_window,
     cache_limit=lambda config: config.original_max_position_embeddings,
     qkv=("qkv_proj",),

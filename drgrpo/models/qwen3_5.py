@@ -3,12 +3,6 @@
 import math
 from typing import Any
 
-from transformers.models.qwen3_5.modeling_qwen3_5 import (
-    Qwen3_5Attention,
-    Qwen3_5ForCausalLM,
-    Qwen3_5ForConditionalGeneration,
-)
-
 from .family import Family
 from .recurrence import DeltaRule, Recurrence
 
@@ -29,9 +23,10 @@ def _refusal(config: Any) -> str | None:
 
 FAMILY = Family(
     "Qwen3.5",
-    Qwen3_5ForCausalLM,
-    Qwen3_5Attention,
-    with_vision=Qwen3_5ForConditionalGeneration,
+    "qwen3_5",
+    "Qwen3_5ForCausalLM",
+    "Qwen3_5Attention",
+    with_vision="Qwen3_5ForConditionalGeneration",
     recurrence=_delta_net,
     has_output_gate=True,
     rope_axes=3,

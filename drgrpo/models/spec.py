@@ -137,8 +137,14 @@ class ModelSpec(NamedTuple):
 
 def family_of(model: Any) -> Family | None:
     """None for a subclass too, or remote code of the same name, which may compute something else."""
-    kind = type(causal_lm(model))
-    return next((family for family in FAMILIES if kind in family.classes), None)
+    model = causal_lm(model)
+    return next((family for family in FAMILIES if family.is_class(model, family.causal_lm, family.with_vision)), None)
+
+
+def related_family(model: Any) -> Family | None:
+    """That whose file has the class of this model, or one of its bases."""
+    homes = {base.__module__ for base in type(model).__mro__}
+    return next((family for family in FAMILIES if family.home in homes), None)
 
 
 def trunk_of(model: Any) -> Any:
@@ -153,7 +159,7 @@ def describe(model: Any) -> ModelSpec:
     count, embedding = min(trunk.config.num_hidden_layers, len(trunk.layers)), trunk.embed_tokens
     layers = [_describe_layer(family, trunk, index) for index in range(count)]
     # An adapter on the embedding scales by itself.
-    scale = getattr(embedding, "embed_scale", None) if type(embedding) is family.embedding else None
+    scale = embedding.embed_scale if family.is_class(embedding, family.embedding) else None
     norm = _norm(family, getattr(trunk, family.final_norm))
     return ModelSpec(trunk.config, embedding, scale, layers, norm, causal_lm(model).lm_head)
 

@@ -85,6 +85,6 @@ def test_the_ops_know_neither_drgrpo_nor_transformers(imports):
     assert "torch" in reached and not reached & {"drgrpo", "transformers", "peft"}
 
 
-def test_only_the_families_import_a_models_own_file(imports):
+def test_no_models_own_file_is_imported_before_it_is_needed(imports):
     users = {module for module, found in imports.items() if any(x.startswith("transformers.models.") for x in found)}
-    assert {part_of(module) for module in users} == {"models"}
+    assert not users
