@@ -99,9 +99,10 @@ def _unit(head: tl.tensor, is_dim: tl.tensor, EPS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _softplus(x: tl.tensor) -> tl.tensor:
-    """Two terms of the series stand in where 1 + exp(x) would round away most of exp(x)."""
+    """1 + exp(x) may round away most of exp(x), which the ratio puts back."""
     small = tl.exp(-tl.abs(x))
-    return tl.maximum(x, 0.0) + tl.where(small < 4e-3, small - 0.5 * small * small, tl.log(1.0 + small))
+    kept = tl.maximum((1.0 + small) - 1.0, 2.0**-23)
+    return tl.maximum(x, 0.0) + tl.log(1.0 + kept) * (small / kept)
 
 
 @triton.jit

@@ -62,7 +62,7 @@ def make_sequences(
                 f"prompt {row // n} is too long: its {len(request.prompt)} tokens and {limit} new ones exceed the "
                 f"model's {positions:.0f} positions. Shorten it, or lower max_new_tokens."
             )
-        sequences.append(Sequence(request, limit, stream))
+        sequences.append(Sequence(request, limit, stream, has_siblings=n > 1))
     return sequences
 
 

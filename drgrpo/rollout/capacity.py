@@ -28,7 +28,7 @@ class Capacity(NamedTuple):
     row_pages: int = 0
     """The pages of the longest row, its prompt's included."""
     states: int = 0
-    """Of a hybrid: one for each row, and for each of their prompts."""
+    """Of a hybrid: one for each row, and for each prompt that rows share."""
 
     @classmethod
     def wanted_by(cls, sequences: Collection[Sequence], has_states: bool = False) -> "Capacity":
@@ -40,7 +40,8 @@ class Capacity(NamedTuple):
         rows = _batch_size(len(own))
         pages = sum(sorted(shared.values())[-rows:]) + sum(sorted(own)[-rows:])
         step = 1 << max(pages.bit_length() - 3, 5)
-        return cls(rows, -(-pages // step) * step, max(whole), rows + _batch_size(len(shared)) if has_states else 0)
+        states = rows + _batch_size(sum(each.has_siblings for each in one_of_each.values())) if has_states else 0
+        return cls(rows, -(-pages // step) * step, max(whole), states)
 
     def union(self, other: "Capacity") -> "Capacity":
         return Capacity(*map(max, self, other))

@@ -20,7 +20,7 @@ from ..trajectory import SamplingParams
 from .capacity import Capacity
 from .pages import SPARE_PAGE, PagePool, first_slot, pages_for, prompt_pages
 from .sequence import Request, Sequence
-from .states import EMPTY_STATE, StatePool
+from .states import EMPTY_STATE, StatePool, prompt_owner
 
 # Prompts are prefilled ahead up to this many tokens, since a token costs more in a small batch.
 PREFILL_TOKENS = 4096
@@ -93,7 +93,7 @@ class Scheduler:
     def resume(self, sequence: Sequence, stored: int) -> None:
         """A paused sequence goes first, because it holds pages as it waits."""
         if self._states and sequence not in self._states:
-            stored = len(sequence.request.prompt) - 1
+            stored = len(sequence.request.prompt) - 1 if sequence.has_siblings else 0
         self._held[sequence] = _Held(self.paused.pop(sequence), stored)
         self._queue_first(sequence)
 
@@ -107,8 +107,9 @@ class Scheduler:
         if not pause and sequence in self.paused:
             self._release(self.paused.pop(sequence), sequence)
         elif self._states and sequence in self.paused and not sequence.ends_with_eos:
-            # Its state has run past the stop string and can't be wound back, so it will go on from its prompt's.
-            self.paused[sequence], own = np.split(self.paused[sequence], [prompt_pages(sequence)])
+            # Its state has run past the stop string and can't be wound back. It keeps only what siblings share.
+            shared = prompt_pages(sequence) if sequence.has_siblings else 0
+            self.paused[sequence], own = np.split(self.paused[sequence], [shared])
             self._release(own, sequence)
 
     def retire(self) -> None:
@@ -205,7 +206,7 @@ class Scheduler:
             self._pool.share(pages)
         elif len(pages := self._pool.take(prompt_pages(sequence))):
             self._prompts[request] = pages
-            state = self._states.take(request) if self._states else EMPTY_STATE
+            state = self._states.take(prompt_owner(sequence)) if self._states else EMPTY_STATE
             prefills.append(Prefill(request.prompt[:-1], 0, first_slot(sequence), pages, EMPTY_STATE, state))
         self._held[sequence] = _Held(pages, len(request.prompt) - 1)
 

@@ -24,8 +24,8 @@ class Request:
 class Sequence:
     """What `Engine.add` makes, and `Engine.step` hands back when its turn ends."""
 
-    def __init__(self, request: Request, max_new_tokens: int, stream: int) -> None:
-        self.request, self.stream = request, stream
+    def __init__(self, request: Request, max_new_tokens: int, stream: int, has_siblings: bool = True) -> None:
+        self.request, self.stream, self.has_siblings = request, stream, has_siblings
         self.length = self._turn_start = len(request.prompt)
         self.max_length = self.length + max_new_tokens
         self.has_ended = self._is_truncated = False

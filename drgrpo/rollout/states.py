@@ -1,7 +1,7 @@
 """The states of a hybrid's recurrent layers, and whose each is.
 
 A state can't be shared, as a page can, or wound back. So a prompt keeps one for as long as it has pages, and each of
-its sequences starts from a copy.
+its sequences starts from a copy. A sequence with no siblings takes its prompt straight into its own.
 """
 
 from .sequence import Request, Sequence
@@ -10,6 +10,11 @@ from .sequence import Request, Sequence
 EMPTY_STATE = 0
 
 Owner = Request | Sequence
+
+
+def prompt_owner(sequence: Sequence) -> Owner:
+    """Whose state its prompt goes into."""
+    return sequence.request if sequence.has_siblings else sequence
 
 
 class StatePool:
@@ -31,8 +36,8 @@ class StatePool:
 
     def needed_by(self, sequence: Sequence) -> int:
         """How many more it takes to start, its prompt's included."""
-        request = sequence.request
-        return (sequence not in self) + (len(request.prompt) > 1 and request not in self)
+        owners = {sequence, prompt_owner(sequence)} if len(sequence.request.prompt) > 1 else {sequence}
+        return sum(owner not in self for owner in owners)
 
     def take(self, owner: Owner) -> int:
         if owner not in self._owned:

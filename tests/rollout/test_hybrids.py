@@ -10,7 +10,7 @@ from drgrpo.rollout import runner
 from drgrpo.rollout.capacity import Capacity
 from drgrpo.rollout.scheduler import Scheduler
 from drgrpo.utils import cuda_graphs
-from tests.models import HYBRIDS, tiny_model
+from tests.models import tiny_model
 from tests.rollout.test_engine import PROMPTS, Letters, assert_scored_alike
 from tests.rollout.test_sequences import converse, errors_against_stock
 
@@ -25,17 +25,18 @@ def bursts_as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(runner.Runner, "burst", 5)
 
 
-@pytest.mark.parametrize("family", HYBRIDS)
-def test_turns_that_stop_strings_end_are_the_same_in_a_cramped_cache(device, family, monkeypatch):
+@pytest.mark.parametrize(("family", "n"), [("lfm2", 1), ("qwen3_5_text", 2)])
+def test_turns_that_stop_strings_end_are_the_same_in_a_cramped_cache(device, family, n, monkeypatch):
     model = tiny_model(family, device=device)
-    expected = converse(drgrpo.Engine(model, Letters()), STOPS)
+    expected = converse(drgrpo.Engine(model, Letters()), STOPS, n=n)
     assert errors_against_stock(model, expected).max() < 1e-4
 
     costs = runner.costs_of(describe(model).shape, torch.float32)
-    budget, evictions, evict = Capacity(4, 10, states=6).bytes(costs), [], Scheduler._evict
+    budget, evictions, evict = Capacity(4, 10, states=4 + n).bytes(costs), [], Scheduler._evict
     monkeypatch.setattr(Scheduler, "_evict", lambda self: evictions.append(1) or evict(self))
     cramped = drgrpo.Engine(model, Letters(), memory_budget=budget)
-    assert [each.tokens.tolist() for each in converse(cramped, STOPS)] == [each.tokens.tolist() for each in expected]
+    found = converse(cramped, STOPS, n=n)
+    assert [each.tokens.tolist() for each in found] == [each.tokens.tolist() for each in expected]
     assert evictions and sum(x.nbytes for layer in cramped._fused.runner.decoder.cache for x in layer) <= budget
 
 

@@ -19,7 +19,7 @@ EOS = 1
 def group(index, length, limits, keeps_cache=False, temperature=1.0):
     prompt, params = 1000 * (index + 1) + np.arange(length), SamplingParams(temperature=temperature)
     request = Request(prompt, params, Stops([EOS]), keeps_cache)
-    return [Sequence(request, limit, stream) for stream, limit in enumerate(limits)]
+    return [Sequence(request, limit, stream, len(limits) > 1) for stream, limit in enumerate(limits)]
 
 
 class Device:
@@ -98,6 +98,12 @@ def test_every_row_reads_its_own_history_as_work_is_added_extended_and_dropped(s
                 scheduler.stop(sequence, pause=False)
     assert scheduler.is_empty and scheduler._pool.free == capacity.pages
     assert not costs.state or scheduler._states.free == capacity.states
+
+
+def test_a_prompt_with_one_completion_takes_no_state_of_its_own():
+    scheduler = Scheduler(Capacity(rows=4, pages=24, row_pages=4, states=4), burst=16)
+    scheduler.add(sequence for index in range(4) for sequence in group(index, 40, [9]))
+    assert len(scheduler.schedule()) == len(scheduler.running) == 4
 
 
 def test_pages_are_granted_as_rows_grow():

@@ -49,9 +49,9 @@ def run_out(engine):
     return ended
 
 
-def converse(engine, params=TURNS, turns=3):
+def converse(engine, params=TURNS, turns=3, n=2):
     """Each turn but the last gets an observation, whose length depends on the sequence alone."""
-    sequences = engine.add(PROMPTS, 2, 200, params, seed=0, keep_cache=True)
+    sequences = engine.add(PROMPTS, n, 200, params, seed=0, keep_cache=True)
     turns_left = dict.fromkeys(sequences, turns)
     while engine.has_work:
         for sequence in engine.step():
