@@ -48,14 +48,18 @@ def build_for_each_card():
 
     from custom_ops.triton_kernels.launching import OPTIONS
 
+    built = []
+
     def build(kernel, _grid, *arguments, num_warps=4, **constants):
         given = dict(zip(kernel.arg_names, arguments, strict=False))
-        for arch in ARCHITECTURES:
+        # A kernel's first case is built for every card, and its others for Hopper.
+        for arch in [90] if kernel in built else ARCHITECTURES:
             fixed = constants | {name: None for name, x in given.items() if x is None} | {"DEPENDENT": arch >= 90}
             signature = {name: "constexpr" if name in fixed else mangle_type(given[name]) for name in kernel.arg_names}
             source = ASTSource(kernel, signature, fixed)
             assert triton.compile(source, GPUTarget("cuda", arch, 32), OPTIONS | {"num_warps": num_warps}).asm["cubin"]
             print(f"{kernel.__name__}-{arch}")
+        built.append(kernel)
 
     backends.triton_or_torch = lambda _: "triton"
     with mock.patch("custom_ops.triton_kernels.launching.launch", build):

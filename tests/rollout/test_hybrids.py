@@ -10,7 +10,7 @@ from drgrpo.rollout import runner
 from drgrpo.rollout.capacity import Capacity
 from drgrpo.rollout.scheduler import Scheduler
 from drgrpo.utils import cuda_graphs
-from tests.models import tiny_model
+from tests.models import HYBRIDS, tiny_model
 from tests.rollout.test_engine import PROMPTS, Letters, assert_scored_alike
 from tests.rollout.test_sequences import converse, errors_against_stock
 
@@ -25,19 +25,24 @@ def bursts_as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(runner.Runner, "burst", 5)
 
 
-@pytest.mark.parametrize(("family", "n"), [("lfm2", 1), ("qwen3_5_text", 2)])
-def test_turns_that_stop_strings_end_are_the_same_in_a_cramped_cache(device, family, n, monkeypatch):
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_turns_that_stop_strings_end_are_the_same_in_a_cramped_cache(device, family, monkeypatch):
     model = tiny_model(family, device=device)
-    expected = converse(drgrpo.Engine(model, Letters()), STOPS, n=n)
+    expected = converse(drgrpo.Engine(model, Letters()), STOPS)
     assert errors_against_stock(model, expected).max() < 1e-4
 
     costs = runner.costs_of(describe(model).shape, torch.float32)
-    budget, evictions, evict = Capacity(4, 10, states=4 + n).bytes(costs), [], Scheduler._evict
+    budget, evictions, evict = Capacity(4, 10, states=6).bytes(costs), [], Scheduler._evict
     monkeypatch.setattr(Scheduler, "_evict", lambda self: evictions.append(1) or evict(self))
     cramped = drgrpo.Engine(model, Letters(), memory_budget=budget)
-    found = converse(cramped, STOPS, n=n)
+    found = converse(cramped, STOPS)
     assert [each.tokens.tolist() for each in found] == [each.tokens.tolist() for each in expected]
     assert evictions and sum(x.nbytes for layer in cramped._fused.runner.decoder.cache for x in layer) <= budget
+
+
+def test_a_sequence_with_no_siblings_starts_again_after_a_stop_string():
+    model = tiny_model("qwen3_5_text")
+    assert errors_against_stock(model, converse(drgrpo.Engine(model, Letters()), STOPS, n=1)).max() < 1e-4
 
 
 @pytest.mark.parametrize(
