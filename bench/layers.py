@@ -1,4 +1,4 @@
-"""A model's decode layers alone, in a CUDA graph: the setting in which products are tuned and held against cuBLAS.
+"""A model's decode layers alone, in a CUDA graph: the setting in which products are held against cuBLAS.
 
 Rows are halfway through the standard workload. There are enough layers that L2 does not hold their weights.
 """
@@ -10,18 +10,19 @@ import torch
 
 import custom_ops as ops
 from bench.workload import GROUP, SHAPES
-from custom_ops import tiling
 from drgrpo.models.spec import LayerShape, Shape
 from drgrpo.rollout.decoder import Decoder, Places
 from drgrpo.rollout.pages import shared_pages
 from drgrpo.rollout.weights import Layer, Weights
 
-# Hidden, MLP, query heads, KV heads, head size, and whether QKV has a bias.
-MODELS = {name: (*shape[1:3], *shape[4:7], shape[0] == "qwen2") for name, shape in SHAPES.items()} | {
-    "Qwen2.5-1.5B": (1536, 8960, 12, 2, 128, True),
-    "Qwen3-0.6B": (1024, 3072, 16, 8, 128, False),
+# Hidden, MLP, query heads, KV heads, head size, and the family.
+MODELS = {name: (*shape[1:3], *shape[4:7], shape[0]) for name, shape in SHAPES.items()} | {
+    "Qwen2.5-1.5B": (1536, 8960, 12, 2, 128, "qwen2"),
+    "Qwen3-0.6B": (1024, 3072, 16, 8, 128, "qwen3"),
+    "Qwen3-4B": (2560, 9728, 32, 8, 128, "qwen3"),
+    "Qwen3-8B": (4096, 12288, 32, 8, 128, "qwen3"),
 }
-PROMPT_PAGES, OWN_PAGES, REPLAYS = 4, 4, 6
+OWN_PAGES, REPLAYS = 4, 6
 
 
 def products(model):
@@ -43,8 +44,8 @@ def _capture_setting():
 class Layers:
     _last_graph = None
 
-    def __init__(self, model, rows):
-        hidden, mlp, heads, kv_heads, size, has_bias = MODELS[model]
+    def __init__(self, model, rows, prompt_pages=4):
+        hidden, mlp, heads, kv_heads, size, family = MODELS[model]
         self.shapes = products(model)
         sizes = {name: (columns << (kind == "gated"), inner) for name, (kind, columns, inner) in self.shapes.items()}
         count = max(4, math.ceil(200e6 / sum(2 * math.prod(size) for size in sizes.values())))
@@ -52,17 +53,21 @@ class Layers:
         def random(*shape):
             return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
-        bias = random(sizes["qkv"][0]) if has_bias else None
+        bias = random(sizes["qkv"][0]) if family == "qwen2" else None
+        gains = random(heads + kv_heads, size) if family == "qwen3" else None
         layers = [
-            Layer(**{name: random(*x) / (2 * x[1] ** 0.5) for name, x in sizes.items()}, qkv_bias=bias)
+            Layer(**{name: random(*x) / (2 * x[1] ** 0.5) for name, x in sizes.items()}, qkv_bias=bias, qk_norm=gains)
             for _ in range(count)
         ]
         self.residual = random(rows, hidden)
         with torch.device("cuda"):
-            shared = torch.arange(rows // GROUP * PROMPT_PAGES).view(-1, PROMPT_PAGES).repeat_interleave(GROUP, 0)
+            shared = torch.arange(rows // GROUP * prompt_pages).view(-1, prompt_pages).repeat_interleave(GROUP, 0)
             own = shared.max() + 1 + torch.arange(rows * OWN_PAGES).view(rows, -1)
-            table = torch.nn.functional.pad(torch.cat((shared, own), 1), (0, 8))
-            last = (PROMPT_PAGES + OWN_PAGES) * ops.PAGE_SIZE - 1
+            table = torch.nn.functional.pad(
+                torch.cat((shared, own), 1),
+                (0, max(1 << (prompt_pages + OWN_PAGES).bit_length(), 16) - prompt_pages - OWN_PAGES),
+            )
+            last = (prompt_pages + OWN_PAGES) * ops.PAGE_SIZE - 1
             common = torch.tensor(shared_pages(table.cpu().numpy()))
             positions = torch.arange(rows)
             places = Places(table, common, torch.full((rows,), ops.PAGE_SIZE), torch.full((rows,), last))
@@ -75,21 +80,15 @@ class Layers:
     def run(self):
         self.decoder.run_layers(self.residual, self.attend)
 
-    def seconds(self, tilings=None, replays=REPLAYS):
-        """For one layer. `tilings` has a Tiling, or None for cuBLAS, for each product; by default the table's."""
-        choose, (stream, pool), graph = tiling.choose, _capture_setting(), torch.cuda.CUDAGraph()
-        if tilings:
-            by_shape = {self.shapes[name]: x for name, x in tilings.items()}
-            tiling.choose = lambda kind, _rows, columns, inner: by_shape[kind, columns, inner]
+    def seconds(self, replays=REPLAYS):
+        """For one layer."""
+        (stream, pool), graph = _capture_setting(), torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
-        try:
-            with torch.cuda.stream(stream):
-                self.run()
-                graph.capture_begin(pool)
-                self.run()
-                graph.capture_end()
-        finally:
-            tiling.choose = choose
+        with torch.cuda.stream(stream):
+            self.run()
+            graph.capture_begin(pool)
+            self.run()
+            graph.capture_end()
         # The pool lives as long as one of its graphs.
         Layers._last_graph = graph
         torch.cuda.synchronize()

@@ -35,7 +35,8 @@ TOGETHER = {
     *itertools.product((trl_vllm_steps, trainer_steps), (STANDARD, REAL)),
 }
 TARGETS = {"long_limit": 1.5, "Gemma-3-1B-64": 1.8, "SmolLM3-3B-64": 1.3, "Phi-4-mini-64": 1.3}
-STEP_TARGETS = {"Gemma-3-1B": 3.5}
+TARGETS |= {"long_prompts": 1.8, "Qwen3-4B-64": 1.4, "Qwen3-4B-256": 1.5, "Qwen3-8B-64": 1.2}
+STEP_TARGETS = {REAL: 7, STANDARD: 8.5, "Qwen3-1.7B": 4.2, "Qwen3-4B-lora": 3.5, "Gemma-3-1B": 3.5}
 
 
 def report(figures, what, ratio, target):
@@ -117,3 +118,10 @@ def test_steps(benchmark, figures, contender, name):
 def test_step_ratio(figures, workload):
     ratio = figures[f"trl_vllm_steps-{workload}"] / figures[f"trainer_steps-{workload}"]
     report(figures, f"step of {workload}, times as fast as TRL with vLLM", ratio, STEP_TARGETS.get(workload))
+
+
+def test_share_of_a_step_spent_waiting_for_rewards(figures):
+    assert figures[f"trainer_steps-{REAL}"]  # Skips if it did not run.
+    steps = figures.details[f"trainer_steps-{REAL}"][1:]
+    share = sum(step["reward_time"] for step in steps) / sum(step["seconds"] for step in steps)
+    figures.hold("the real workload, share of a step spent waiting for rewards", share, at_most=0.05)

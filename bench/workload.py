@@ -25,6 +25,12 @@ SHAPES = {
     "Qwen3-1.7B": ("qwen3", 2048, 6144, 28, 16, 8, 128, 151_936),
     "Llama-3.2-1B": ("llama", 2048, 8192, 16, 32, 8, 64, 128_256),
 }
+# The rule in `custom_ops/tiling.py` was not fitted to these.
+UNFITTED_SHAPES = {
+    "SmolLM2-135M": ("llama", 576, 1536, 30, 9, 3, 64, 49_152),
+    "SmolLM2-360M": ("llama", 960, 2560, 32, 15, 5, 64, 49_152),
+    "Llama-3.2-3B": ("llama", 3072, 8192, 28, 24, 8, 128, 128_256),
+}
 # These meet only vLLM.
 OTHER_SHAPES = {
     "Qwen3-4B": ("qwen3", 2560, 9728, 36, 32, 8, 128, 151_936),
@@ -97,7 +103,7 @@ SAMPLING_OPTIONS = {
 
 
 def model_config(shape, layers=None):
-    family, *sizes = (SHAPES | OTHER_SHAPES)[shape]
+    family, *sizes = (SHAPES | UNFITTED_SHAPES | OTHER_SHAPES)[shape]
     names = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
     sizes = dict(
         zip((*names, "head_dim", "vocab_size"), (64, 64, 2, 4, 2, 16, 1000) if DRY_RUN else sizes, strict=True)

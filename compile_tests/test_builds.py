@@ -22,6 +22,7 @@ BF16 = torch.bfloat16
 def call_attention():
     custom_ops.decode_attention(*cases.dense_case(dtype=BF16))
     custom_ops.paged_attention(*cases.paged_case(group=9, size=128, dtype=torch.float16))
+    custom_ops.paged_attention(*cases.grouped_case(rows=1024, width=2, dtype=BF16))
 
 
 def call_products():
@@ -44,7 +45,7 @@ def build_cute(arch):
                 raise
         (ptx,), (cubin,) = Path().glob("*.ptx"), Path().glob("*.cubin")
         assert re.search(rf"\.target sm_{arch}", ptx.read_text()) and "mma" in ptx.read_text()
-        assert ("griddepcontrol" in ptx.read_text()) == (arch == 90)
+        assert ("griddepcontrol" in ptx.read_text()) == (arch >= 90)
         ptx.unlink(), cubin.unlink()
         print(kernel.__name__)
 
@@ -54,7 +55,7 @@ def build_cute(arch):
     call_attention()
     if arch == 90:
         linear._tiling = lambda kind, x, weight: tiling.choose(
-            kind, len(x), len(weight) >> (kind == "gated"), x.shape[1]
+            kind, len(x), len(weight) >> (kind == "gated"), x.shape[1], 132
         )
         call_products()
 
@@ -98,7 +99,7 @@ def test_workers_fill_the_cache_on_disk(tmp_path, monkeypatch):
     monkeypatch.setenv("CUTE_DSL_ARCH", "sm_90a")
     builders, matrix = Workers(2), (BF16, 2)
     for columns in (8, 16, 8, 24, 32, 40):
-        builders.add((Linear, Spec(8, columns, 1, False, False), (matrix, matrix, None, matrix, float, int, int), 90))
+        builders.add((Linear, Spec(8, columns, 1, False, False), (matrix, matrix, None, matrix, float, int), 90))
     builders.wait()
     assert [path.suffix for path in tmp_path.iterdir()] == [".so"] * 5
 
@@ -117,7 +118,7 @@ def built_in_a_new_process(language, arch, folder):
     return set(done.stdout.split())
 
 
-@pytest.mark.parametrize("arch", [80, 86, 90])
+@pytest.mark.parametrize("arch", [80, 86, 90, 100, 120])
 def test_cute_kernels(arch, tmp_path):
     pytest.importorskip("cutlass")
     assert built_in_a_new_process("cute", arch, tmp_path) == {"DecodeAttention", *["Linear"] * (arch == 90)}

@@ -17,9 +17,10 @@ def arguments_for(device):
         return case._replace(k_cache=case.k_cache.nan_to_num(), v_cache=case.v_cache.nan_to_num())
 
     dense = without_nan(cases.dense_case(dtype=dtype, device=device))
+    paged = cases.paged_case, cases.grouped_case
     return {
         "decode_attention": [dense, dense._replace(mask=None)],
-        "paged_attention": [without_nan(cases.paged_case(dtype=dtype, device=device))],
+        "paged_attention": [without_nan(make(dtype=dtype, device=device)) for make in paged],
         "norm_linear": [(random(8, 96), random(64, 96), random(64), 0.1, gated) for gated in (False, True)],
         "add_linear": [(random(8, 96), random(64, 96), None, random(8, 64))],
         "rms_norm": [(random(3, 4, 16), random(4, 16), 0.1)],

@@ -72,10 +72,11 @@ def paged_attention(
     check("page_table", page_table, torch.int64, (rows, page_table.shape[-1]))
     check("first", first, torch.int64, (rows,))
     check("slot", slot, torch.int64, (rows,))
+    if shared_pages is not None:
+        check("shared_pages", shared_pages, torch.int64, (rows,))
     if gains is not None:
-        layers = backends.triton_or_reference("layers", q.device)
-        q, k = (layers.rms_norm(x, own, eps) for x, own in zip((q, k), gains.split(q.shape[1]), strict=True))
-    arguments = q, k, v, cos, sin, k_pages, v_pages, page_table, first, slot, scale
+        check("gains", gains, q.dtype, (q.shape[1] + k.shape[1], q.shape[2]))
+    arguments = q, k, v, cos, sin, k_pages, v_pages, page_table, first, slot, scale, shared_pages, gains, eps
     out = _launch(*arguments)
     return reference.paged_attention(*arguments) if out is None else out
 
@@ -118,22 +119,28 @@ def _launch(
     first: Tensor | None,
     slot: Tensor,
     scale: float,
+    shared_pages: Tensor | None = None,
+    gains: Tensor | None = None,
+    eps: float = 0.0,
 ) -> Tensor | None:
     """None if no kernel takes the call. With `first` it is paged, and `index` is the page table, not the mask."""
     backend = attention_backend(q, k, v, cos, sin, k_cache, v_cache)
     cos, sin = (x.expand(q.shape[0], -1) for x in (cos, sin))
-    arguments = q, k, v, cos, sin, k_cache, v_cache, index, first, slot, scale
+    arguments = v, cos, sin, k_cache, v_cache, index, first, slot, scale
     if backend == "cute":
         from .cute_kernels import attention as cute
 
         try:
-            return cute.attention(*arguments)
+            return cute.attention(q, k, *arguments, shared_pages, gains, eps)
         except backends.BuildError as error:
             backend = backends.after_cute(q.device, str(error))
     if backend == "triton":
         from .triton_kernels import attention as triton
+        from .triton_kernels.layers import rms_norm
 
-        return triton.attention(*arguments)
+        if gains is not None:
+            q, k = rms_norm(torch.cat((q, k), 1), gains, eps).split(q.shape[1], 1)
+        return triton.attention(q, k, *arguments)
     return None
 
 

@@ -1,6 +1,6 @@
 """A layer's matrix products, each with what stands next to it. For inference only.
 
-Where `tiling` has an entry each is one CuteDSL kernel, and elsewhere a cuBLAS product with Triton kernels around it.
+Where `tiling` finds that it pays each is one CuteDSL kernel, and elsewhere cuBLAS's with Triton kernels around it.
 The CuteDSL kernel reads `weight` and `bias` before the kernel ahead of it has ended, so that one must not write them.
 """
 
@@ -37,7 +37,7 @@ def add_linear(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor)
     check("residual", residual, x.dtype, (len(x), len(weight)))
     check_contiguous(residual=residual)
     chosen = is_aligned(residual) and _tiling("added", x, weight)
-    if chosen and _launch(x, weight, bias, residual, None, chosen):
+    if chosen and _launch(x, weight, bias, residual, 0.0, chosen):
         return
     residual.addmm_(x, weight.T)
     if bias is not None:
@@ -61,14 +61,12 @@ def _check_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         check("bias", bias, x.dtype, (len(weight),))
 
 
-def _launch(
-    x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, eps: float | None, chosen: tiling.Tiling
-) -> bool:
+def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, eps: float, chosen: tiling.Tiling) -> bool:
     """Whether the CuteDSL kernel took the call."""
     from .cute_kernels.linear import linear
 
     try:
-        linear(x, weight, bias, out, eps, chosen)
+        linear(x, weight, bias, out, eps, *chosen)
     except backends.BuildError as error:
         backends.after_cute(x.device, str(error))
         return False
@@ -79,7 +77,8 @@ def _tiling(kind: tiling.Kind, x: Tensor, weight: Tensor) -> tiling.Tiling | Non
     if not (x.is_cuda and x.dtype == torch.bfloat16 and len(x) and is_aligned(weight)):
         return None
     card = torch.cuda.get_device_properties(x.device)
-    if (card.major, card.multi_processor_count) != (9, tiling.MEASURED_PROCESSORS):
+    if card.major != 9:
         return None
-    chosen = tiling.choose(kind, len(x), len(weight) // (2 if kind == "gated" else 1), x.shape[1])
+    columns = len(weight) // (2 if kind == "gated" else 1)
+    chosen = tiling.choose(kind, len(x), columns, x.shape[1], card.multi_processor_count)
     return chosen if chosen and backends.cute_or_next(x.device, None) == "cute" else None

@@ -10,10 +10,8 @@ from cutlass import BFloat16, Float32, Int32, Int64, cute
 from cutlass._mlir.dialects.cute import AddressSpace
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
+from .linear_spec import CHUNK
 from .ptx import address, emit, vector
-
-CHUNK = 64
-ROW_BYTES = 2 * CHUNK
 
 
 class TiledMatrix(NamedTuple):
@@ -36,10 +34,6 @@ class TiledMatrix(NamedTuple):
         """Start one copy for the warp, which counts its bytes at `barrier`."""
         barrier = cute.make_ptr(Int64, barrier, AddressSpace.smem, assumed_align=8)
         cute.copy(self.atom, *self.tile(row, chunk, target), tma_bar_ptr=barrier)
-
-    def prefetch(self, row: Int32, chunk: Int32) -> None:
-        """Start moving a tile into L2."""
-        cute.prefetch(self.atom, self.tile(row, chunk, Int32(0))[0])
 
 
 def _tile_layout(rows: int) -> Any:

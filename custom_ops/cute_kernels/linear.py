@@ -10,57 +10,16 @@ of the result, from squares that are summed as the chunks pass.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
 import torch
 from cutlass import BFloat16, Float32, Int32, const_expr, cute, range_constexpr
 
 from ..cute_kernels import hopper, ptx  # CuteDSL 4.3 fails on `from . import`.
-from ..tiling import Tiling
 from .compiler import aligned, launch
-from .hopper import CHUNK, ROW_BYTES, TiledMatrix
-
-_BARRIER_BYTES = 1024
-
-
-class Spec(NamedTuple):
-    """What a build of the kernel fixes."""
-
-    rows: int
-    columns: int
-    splits: int
-    normed: bool
-    """If not, the result is added to `out`."""
-    gated: bool
-
-    @property
-    def parts(self) -> int:
-        """Tiles of the weight in a stage: the gate's and the up projection's, or the only one."""
-        return 2 if self.gated else 1
-
-    @property
-    def stage_bytes(self) -> int:
-        return (self.rows + self.parts * self.columns) * ROW_BYTES
-
-    @property
-    def multiplying_warps(self) -> int:
-        return 4 * math.ceil(self.rows / 64)
-
-    @property
-    def finishing_threads(self) -> int:
-        """Those of the warps that have rows of the tile."""
-        return 32 * math.ceil(self.rows / 16)
-
-    @property
-    def own_groups(self) -> int:
-        """The groups of 8 columns that a block finishes."""
-        return self.columns // (8 * self.splits)
-
-    @property
-    def inbox_bytes(self) -> int:
-        vectors = self.parts * self.own_groups + self.normed
-        return 0 if self.splits == 1 else self.splits * vectors * self.finishing_threads * 16
+from .hopper import TiledMatrix
+from .linear_spec import BARRIER_BYTES, CHUNK, ROW_BYTES, Spec
 
 
 class Block:
@@ -89,14 +48,14 @@ class Block:
 
     def stage(self, stage: Int32) -> Int32:
         """Where its tile of x is, with those of the weight behind it."""
-        return self.shared + _BARRIER_BYTES + stage * self.spec.stage_bytes
+        return self.shared + BARRIER_BYTES + stage * self.spec.stage_bytes
 
     def following(self, stage: Int32, lap: Int32) -> tuple[Int32, Int32]:
         wraps = stage + 1 == self.stages
         return Int32(cutlass.select_(wraps, Int32(0), stage + 1)), lap + Int32(wraps)
 
     @cute.jit
-    def run(self, bias: cute.Tensor | None, inner: Int32, eps: Float32, ahead: Int32) -> None:
+    def run(self, bias: cute.Tensor | None, inner: Int32, eps: Float32) -> None:
         spec = self.spec
         if self.thread <= self.stages:
             hopper.make_barrier(self.filled(self.thread), 1)
@@ -104,7 +63,7 @@ class Block:
         hopper.publish_barriers(in_cluster=spec.splits > 1)
         ptx.let_next_kernel_start()
         if self.warp == spec.multiplying_warps:
-            self.fill(ahead)
+            self.fill()
         else:
             biases = self.load_biases(bias)
             ptx.await_previous_kernel()
@@ -119,16 +78,13 @@ class Block:
                 self.finish(groups, factors, biases, residuals)
 
     @cute.jit
-    def fill(self, ahead: Int32) -> None:
-        """Before the wait, the weights fill the ring, and `ahead` more chunks of them go to L2."""
+    def fill(self) -> None:
+        """Before the wait, the weights fill the ring."""
         cute.nvgpu.cpasync.prefetch_descriptor(self.x.atom)
         if const_expr(self.spec.splits > 1):
             hopper.arrive(self.filled(self.stages), self.spec.inbox_bytes)
         for chunk in cutlass.range(cutlass.min(self.chunks, self.stages), unroll=1):
             self.load_weights(self.first + chunk, chunk)
-        for chunk in cutlass.range(self.stages, cutlass.min(self.chunks, self.stages + ahead), unroll=1):
-            for part in range_constexpr(self.spec.parts):
-                self.weight.prefetch(self.column + part * self.out.shape[1], self.first + chunk)
         ptx.await_previous_kernel()
         stage, lap = Int32(0), Int32(0)
         for chunk in cutlass.range(self.first, self.first + self.chunks, unroll=1):
@@ -248,18 +204,17 @@ class Linear:
         out: cute.Tensor,
         eps: Float32,
         stages: Int32,
-        ahead: Int32,
         stream: Any,
     ) -> None:
         spec = self.spec
         matrices = *hopper.describe(x, spec.rows), *hopper.describe(weight, spec.columns)
         # A product always reads 64 rows. Those past the tile give results that are never used, but must exist.
         tail = max(spec.inbox_bytes, spec.multiplying_warps * 16 * ROW_BYTES - spec.stage_bytes)
-        self.linear(*matrices, bias, out, x.shape[1], eps, stages, ahead).launch(
+        self.linear(*matrices, bias, out, x.shape[1], eps, stages).launch(
             grid=(spec.splits, cute.ceil_div(out.shape[1], spec.columns), cute.ceil_div(out.shape[0], spec.rows)),
             cluster=(spec.splits, 1, 1) if const_expr(spec.splits > 1) else None,
             block=(32 * spec.multiplying_warps + 32, 1, 1),
-            smem=_BARRIER_BYTES + stages * spec.stage_bytes + tail,
+            smem=BARRIER_BYTES + stages * spec.stage_bytes + tail,
             stream=stream,
             use_pdl=True,
         )
@@ -276,11 +231,10 @@ class Linear:
         inner: Int32,
         eps: Float32,
         stages: Int32,
-        ahead: Int32,
     ) -> None:
         x = TiledMatrix(x_atom, x_coordinates, self.spec.rows)
         weight = TiledMatrix(weight_atom, weight_coordinates, self.spec.columns)
-        Block(self.spec, x, weight, out, inner, stages).run(bias, inner, eps, ahead)
+        Block(self.spec, x, weight, out, inner, stages).run(bias, inner, eps)
 
 
 def linear(
@@ -288,10 +242,9 @@ def linear(
     weight: torch.Tensor,
     bias: torch.Tensor | None,
     out: torch.Tensor,
-    eps: float | None,
-    tiling: Tiling,
+    eps: float,
+    spec: Spec,
+    stages: int,
 ) -> None:
-    """With `eps`, `x` is normed and `out` is written. Without, `out` is added to. SwiGLU if it is half as wide."""
-    spec = Spec(tiling.rows, tiling.columns, tiling.splits, normed=eps is not None, gated=len(weight) != out.shape[1])
-    bias = None if bias is None else aligned(bias)
-    launch(Linear, spec, aligned(x), weight, bias, out, float(eps or 0), tiling.stages, tiling.ahead)
+    """`out` is written if `x` is normed, and added to if not."""
+    launch(Linear, spec, aligned(x), weight, None if bias is None else aligned(bias), out, float(eps), stages)

@@ -128,12 +128,25 @@ def across_quad(x: Float32, combine: Any) -> Float32:
     return x
 
 
+def shuffle(mode: str, x: Int32, lane: Any) -> Int32:
+    """Another lane's `x`: with "idx" that of `lane`, and with "up" that of so many lanes before."""
+    last = 31 if mode == "idx" else 0
+    return emit(f"shfl.sync.{mode}.b32 $0, $1, $2, {last}, 0xffffffff;", [Int32], [x, Int32(lane)])[0]
+
+
+def count_bits(bits: Int32) -> Int32:
+    return emit("popc.b32 $0, $1;", [Int32], [bits], pure=True)[0]
+
+
 def highest_bit(bits: Int32) -> Int32:
     return emit("bfind.u32 $0, $1;", [Int32], [bits], pure=True)[0]
 
 
 def divide(a: Int32, b: Any) -> list[Int32]:
     """Quotient and remainder, for operands that are not negative: CuteDSL's own pay for the signs."""
+    if isinstance(b, int) and b.bit_count() == 1:
+        # The assembler would divide, even by a constant.
+        return [Int32(a) >> (b.bit_length() - 1), Int32(a) & (b - 1)]
     text = "{ .reg .u32 q; div.u32 q, $2, $3; rem.u32 $1, $2, $3; mov.u32 $0, q; }"
     return emit(text, [Int32, Int32], [Int32(a), Int32(b)], pure=True)
 

@@ -29,3 +29,10 @@ def rotate(x: list[Float32], cos: list[Float32], sin: list[Float32], dtype: Any)
     half = len(x) // 2
     turned = [-value for value in x[half:]] + x[:half]
     return ptx.pack_all([a * c + b * s for a, b, c, s in zip(x, turned, cos, sin, strict=True)], dtype)
+
+
+def normed(x: list[Float32], gains: list[Float32], eps: Float32) -> list[Float32]:
+    """RMSNorm over the head. Every lane of the warp must call."""
+    squares = ptx.across_quad(sum((value * value for value in x[1:]), x[0] * x[0]), Float32.__add__)
+    factor = cute.math.rsqrt(squares * (1 / (4 * len(x))) + eps, fastmath=True)
+    return [value * factor * gain for value, gain in zip(x, gains, strict=True)]

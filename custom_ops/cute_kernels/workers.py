@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
 
 # A worker's imports take as long as a few builds.
-_FEWEST_BUILDS, _FEWEST_CORES, _MOST_WORKERS = 4, 4, 8
+_FEWEST_BUILDS, _FEWEST_CORES, _MOST_WORKERS = 4, 4, 16
 
 
 class Workers:

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .layers import rms_norm
+
 PAGE_SIZE = 32
 
 
@@ -57,7 +59,13 @@ def paged_attention(
     first: Tensor,
     slot: Tensor,
     scale: float,
+    shared_pages: Tensor | None = None,
+    gains: Tensor | None = None,
+    eps: float = 0.0,
 ) -> Tensor:
+    """`shared_pages` changes no result."""
+    if gains is not None:
+        q, k = rms_norm(torch.cat((q, k), 1), gains, eps).split(q.shape[1], 1)
     busy = (slot >= 0).nonzero()[:, 0]
     page, offset = page_table[busy, slot[busy] // PAGE_SIZE], slot[busy] % PAGE_SIZE
     k_pages[page, :, offset] = rotate(k, cos, sin)[busy]

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from custom_ops import PAGE_SIZE
+from custom_ops.cute_kernels.linear_spec import Spec
+from custom_ops.tiling import Tiling
 
 ON_GPU = torch.cuda.is_available()
 # Where Triton's kernels run: on a GPU, or else in its interpreter, which has no bfloat16.
@@ -54,6 +56,9 @@ class Paged(NamedTuple):
     first: Tensor
     slot: Tensor
     scale: float
+    shared_pages: Tensor | None = None
+    gains: Tensor | None = None
+    eps: float = 0.0
 
 
 def _new_token(rows, group, size, dtype, device):
@@ -93,6 +98,39 @@ def paged_case(rows=4, group=7, size=64, width=4, dtype=torch.float32, device="c
     caches = [torch.randn(len(dead), 2, PAGE_SIZE, size, device=device).to(dtype) for _ in range(2)]
     caches = [cache.masked_fill(dead[:, None, :, None], torch.nan) for cache in caches]
     return Paged(*_new_token(rows, group, size, dtype, device), *caches, table, first, slot, size**-0.5)
+
+
+def grouped_case(rows=16, group=2, size=128, width=6, dtype=torch.float32, device="cpu"):
+    """Runs of rows of any length, each with a prompt of its own, and with norms of q and k.
+
+    Some rows are idle, some have a window, some share more of the prompt than others, and some understate it.
+    """
+    torch.manual_seed(0)
+    run = (torch.rand(rows) < 0.2).cumsum(0)
+    prompt_pages, first = torch.randint(width, (rows + 1,))[run], torch.randint(PAGE_SIZE, (rows + 1,))[run]
+    prompt_pages = (prompt_pages - (torch.rand(rows) < 0.1).long()).clamp(min=0)
+    pages = torch.randperm((2 * rows + 1) * width).view(-1, width)
+    table = pages[rows + run].where(torch.arange(width) < prompt_pages[:, None], pages[:rows])
+    slot = (PAGE_SIZE * (prompt_pages + torch.rand(rows) * (width - prompt_pages))).long().maximum(first)
+    first = first.where(torch.rand(rows) > 0.1, (slot - 70).maximum(first))
+    slot[torch.rand(rows) < 0.1] = -1
+    shared = (table != table.roll(1, 0)).long().argmax(1) // (1 + (torch.rand(rows) < 0.1))
+
+    slots = torch.arange(width * PAGE_SIZE).expand(rows, -1)
+    is_read = (slots >= first[:, None]) & (slots < slot[:, None])
+    dead = torch.ones(pages.numel(), PAGE_SIZE, dtype=torch.bool)
+    dead[table.repeat_interleave(PAGE_SIZE, 1)[is_read], slots[is_read] % PAGE_SIZE] = False
+    caches = [torch.randn(len(dead), 2, PAGE_SIZE, size, device=device).to(dtype) for _ in range(2)]
+    caches = [cache.masked_fill(dead.to(device)[:, None, :, None], torch.nan) for cache in caches]
+    table, first, slot, shared = (x.to(device) for x in (table, first, slot, shared))
+    gains = (1 + torch.randn(2 * group + 2, size, device=device) / 4).to(dtype)
+    token = _new_token(rows, group, size, dtype, device)
+    return Paged(*token, *caches, table, first, slot, size**-0.5, shared, gains, 0.1)
+
+
+def tiled_as(tile):
+    """In the place of a product's own choice, with a ring so short that it wraps."""
+    return lambda kind, *_: Tiling(Spec(*tile, normed=kind != "added", gated=kind == "gated"), stages=2)
 
 
 def sampling_case(logits, temperature=1.0, top_p=1.0, top_k=0, min_p=0.0, penalty=1.0, min_position=0):

@@ -13,6 +13,7 @@ from tests.custom_ops.cases import (
     Dense,
     assert_within_twice,
     dense_case,
+    grouped_case,
     paged_case,
     widened,
 )
@@ -84,6 +85,16 @@ def test_triton_kernel(serve, make, group, size, dtype):
     check_against_reference(make(group=group, size=size, dtype=dtype, device=KERNEL_DEVICE))
 
 
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_gains_are_a_norm_of_each_head_before_rope(serve, backend):
+    serve(backend)
+    case = grouped_case(rows=5, size=16, device=KERNEL_DEVICE)
+    q, k = (F.rms_norm(x, (16,), eps=case.eps) * gains for x, gains in zip(case, case.gains.split(4), strict=False))
+    by_hand = widened(case._replace(q=q, k=k, gains=None), None)
+    torch.testing.assert_close(custom_ops.paged_attention(*case), reference.paged_attention(*by_hand))
+    torch.testing.assert_close(case.k_cache, by_hand.k_cache, equal_nan=True)
+
+
 def test_triton_kernel_takes_an_fp32_cache_under_autocast(serve):
     serve("triton")
     case = dense_case(device=KERNEL_DEVICE)
@@ -115,6 +126,35 @@ def test_cute_kernel(serve, group, size, dtype):
         check_against_reference(dense_case(rows, length=length, slot=slot, **shape))
     for rows, width in [(3, 2), (4, 150), (300, 7)]:
         check_against_reference(paged_case(rows, width=width, **shape))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("bundle", "group", "size"),
+    [(1, 2, 128), (2, 7, 64), (2, 2, 128), (4, 3, 64), (4, 4, 128), (8, 1, 64), (8, 2, 128)],
+)
+def test_cute_kernel_on_bundles_of_rows(serve, monkeypatch, bundle, group, size):
+    from custom_ops.cute_kernels import attention
+
+    serve("cute")
+    monkeypatch.setattr(attention, "bundle_size", lambda *_: bundle)
+    for rows, width in [(8, 2), (24, 70), (64, 9), (1200, 5)]:
+        check_against_reference(grouped_case(rows, group, size, width, torch.bfloat16, "cuda"))
+
+
+@pytest.mark.gpu
+def test_cute_kernel_reads_shared_pages_through_the_first_row_alone(serve):
+    serve("cute")
+    case = grouped_case(1024, dtype=torch.bfloat16, device="cuda")
+    # Every row claims the first page of the row before, but only each bundle's first row has the one that is valid.
+    table = 2 + torch.arange(1024 * 6, device="cuda").view(1024, 6)
+    table[:, 0] = 0
+    caches = {name: torch.randn_like(case.k_cache) for name in ("k_cache", "v_cache")}
+    ones = torch.ones_like(case.slot)
+    case = case._replace(**caches, page_table=table, first=3 * ones, slot=50 * ones, shared_pages=ones)
+    expected = custom_ops.paged_attention(*case)
+    case.v_cache[1], table[torch.arange(1024) % 8 > 0, 0] = torch.nan, 1
+    assert torch.equal(custom_ops.paged_attention(*case), expected)
 
 
 @pytest.mark.gpu

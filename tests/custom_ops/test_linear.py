@@ -1,5 +1,7 @@
 """The products and the norm, against transformers' modules."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,8 +9,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import custom_ops
 from custom_ops import backends, linear, tiling
-from custom_ops.tiling import Tiling
-from tests.custom_ops.cases import BFLOAT16, KERNEL_DEVICE, ON_GPU, assert_within_twice
+from tests.custom_ops.cases import BFLOAT16, KERNEL_DEVICE, ON_GPU, assert_within_twice, tiled_as
 
 EPS = 0.1
 needs_sm_90 = pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability()[0] != 9, reason="needs sm_90")
@@ -82,28 +83,31 @@ class TestCuteKernel:
 
     @pytest.mark.parametrize("tile", [(8, 24, 1), (32, 32, 4), (128, 64, 8)], ids=str)
     def test_edges_and_a_ring_that_wraps(self, kind, tile, monkeypatch):
-        monkeypatch.setattr(linear, "_tiling", lambda *_: Tiling(*tile, stages=2, ahead=2))
+        monkeypatch.setattr(linear, "_tiling", tiled_as(tile))
         for rows, columns, inner in [(1, 256, 8), (5, 200, 72), (67, 8, 896), (300, 1160, 2056)]:
             check_product(kind, rows, columns, inner)
 
     @pytest.mark.parametrize("rows", [8, 64, 256])
     def test_as_chosen_for_a_real_layer(self, kind, rows):
         shape = {"normed": (1152, 896), "gated": (4864, 896), "added": (896, 4864)}[kind]
-        assert tiling.choose(kind, rows, *shape)
+        assert tiling.choose(kind, rows, *shape, 132)
         check_product(kind, rows, *shape, biased=kind == "normed")
 
 
-def test_the_table_holds_only_what_the_kernel_can_run():
-    for name, entries in tiling.table().items():
-        assert all(int(size) % 8 == 0 for size in name.split()[1].split("x"))
-        assert list(entries) == sorted(entries, key=int)
-        for entry in map(Tiling._make, filter(None, entries.values())):
-            assert entry.rows % 8 == entry.columns % (8 * entry.splits) == 0 and 2 <= entry.stages <= 63
+@pytest.mark.parametrize("processors", [16, 78, 114, 132])
+def test_any_shape_gets_a_tiling_that_the_kernel_can_run(processors):
+    kinds, sizes = ("normed", "gated", "added"), (8, 72, 960, 2560, 28_672)
+    for kind, rows, columns, inner in itertools.product(kinds, (1, 24, 128), sizes, sizes):
+        spec, stages = tiling.choose(kind, rows, columns, inner, processors)
+        assert (spec.normed, spec.gated) == (kind != "added", kind == "gated")
+        assert spec.rows % 8 == spec.columns % (8 * spec.splits) == 0 and spec.parts * spec.columns <= 256
+        assert 2 <= stages <= 63 and stages * spec.stage_bytes + max(spec.inbox_bytes, 16 << 10) < 226 << 10
 
 
-def test_what_was_not_measured_goes_to_cublas():
-    assert tiling.choose("gated", 9, 4864, 896) == tiling.choose("gated", 64, 4864, 896) is not None
-    assert tiling.choose("gated", 4096, 4864, 896) is tiling.choose("gated", 8, 4872, 896) is None
+def test_what_arithmetic_bounds_or_the_kernel_cannot_store_goes_to_cublas():
+    assert tiling.choose("gated", 256, 4864, 896, 132)
+    for rows, columns, inner in [(4096, 64, 64), (256, 12_288, 4096), (8, 4866, 896)]:
+        assert tiling.choose("gated", rows, columns, inner, 132) is None
 
 
 @pytest.mark.parametrize(

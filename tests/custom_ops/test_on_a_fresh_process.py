@@ -10,7 +10,6 @@ import torch
 
 import custom_ops
 from custom_ops import backends, linear
-from custom_ops.tiling import Tiling
 from tests.custom_ops import cases
 
 pytestmark = pytest.mark.gpu
@@ -25,6 +24,8 @@ def call_every_kernel():
     attend()
     custom_ops.decode_attention(*cases.dense_case(3, length=33, slot=32, **ON_GPU))
     custom_ops.paged_attention(*cases.paged_case(group=13, size=128, width=40, **ON_GPU))
+    for rows, width in ((128, 34), (1024, 2)):
+        custom_ops.paged_attention(*cases.grouped_case(rows, width=width, **ON_GPU))
     x, weight, bias = (torch.randn(shape, **ON_GPU) for shape in ((21, 712), (400, 712), (400,)))
     custom_ops.rms_norm(x, weight[0], 0.1)
     custom_ops.sample(*cases.sampling_case(torch.randn(3, 5001, **ON_GPU), top_p=0.9, top_k=50))
@@ -35,7 +36,7 @@ def call_every_kernel():
         scores, _, logsumexp = rows.score_rows(logits, targets, 0.7)
         rows.differentiate_rows(logits, targets, logsumexp, scores, 0.7)
     for tile in [(16, 24, 1), (64, 32, 4)] if torch.cuda.get_device_capability()[0] == 9 else []:
-        linear._tiling = lambda *_, tile=tile: Tiling(*tile, stages=2)
+        linear._tiling = cases.tiled_as(tile)
         custom_ops.norm_linear(x, weight, bias, 0.1, True)
         custom_ops.add_linear(x, weight, None, torch.zeros(21, 400, **ON_GPU))
     torch.cuda.synchronize()
