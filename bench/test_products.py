@@ -54,5 +54,5 @@ def test_rollout(benchmark, figures, monkeypatch, shape, rows, products):
     figures.time(benchmark, name, lambda: engine.generate(prompts, GROUP, NEW_TOKENS, eos_token_id=()).tokens.cpu(), 1)
     if products == "ours":
         ratio = figures[f"engine_on_cublas-{shape}-{rows}"] / figures[name]
-        target = 1.25 if rows == 64 and engine.model.num_parameters() < 1e9 else NO_SLOWER
+        target = 1.25 if rows == 64 and shape.endswith("M") else NO_SLOWER
         figures.hold(f"rollout of {shape} at {rows} rows, times as fast as on cuBLAS", ratio, at_least=target)
