@@ -44,15 +44,14 @@ def build_kernels():
     from triton.compiler import ASTSource
 
     from custom_ops.triton_kernels import logprob as kernels
+    from custom_ops.triton_kernels.launching import OPTIONS
 
     def build(kernel, capability, logits, vocabulary):
         constants = {"VOCABULARY": vocabulary, "BLOCK": kernels.BLOCK}
         types = {"logits": logits, "targets": "*i64", "scale": "fp32"} | dict.fromkeys(constants, "constexpr")
         signature = {name: types.get(name, "*fp32") for name in kernel.arg_names}
         source = ASTSource(kernel, signature, constants, attrs={(0,): [["tt.divisibility", 16]]})
-        built = triton.compile(
-            source, GPUTarget("cuda", capability, 32), kernels.OPTIONS | {"num_warps": kernels.WARPS}
-        ).asm
+        built = triton.compile(source, GPUTarget("cuda", capability, 32), OPTIONS | {"num_warps": kernels.WARPS}).asm
         assert built["cubin"] and "convert_layout" not in built["ttgir"], "no logit may pass between threads"
         return built
 

@@ -1,4 +1,4 @@
-"""The update's layers compile once, for all layers and all lengths."""
+"""With `compile_layers`, the update's layers compile once, for all layers and all lengths."""
 
 import contextlib
 import functools
@@ -9,8 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 
 from drgrpo.update import forward
-from tests.update.flash import flash_on_the_cpu
-from tests.update.helpers import distance, gradients, make_updater, saved_batch, small_model
+from tests.update.helpers import distance, gradients, make_updater, saved_batch, small_model, varlen_on_the_cpu
 
 OTHER_SHAPES = [
     {"prompt_lengths": [40, 17], "lengths": [[9, 9], [2, 8]], "rewards": [[1.0, 0.0]] * 2},
@@ -33,10 +32,10 @@ def counter(monkeypatch):
     [
         ("qwen2", contextlib.nullcontext, {}, 2),
         # The reference takes a second pair, with no backward pass.
-        ("qwen3", flash_on_the_cpu, {"lora_rank": 4, "beta": 0.1, "gradient_checkpointing": True}, 4),
+        ("qwen3", varlen_on_the_cpu, {"lora_rank": 4, "beta": 0.1, "gradient_checkpointing": True}, 4),
         # A layer with a window is another graph.
         ("gemma3_text", contextlib.nullcontext, {}, 3),
-        ("gemma3_text", flash_on_the_cpu, {}, 3),
+        ("gemma3_text", varlen_on_the_cpu, {}, 3),
     ],
 )
 def test_a_layer_and_the_read_out_compile_once(counter, family, layout, settings, graphs):
@@ -45,17 +44,16 @@ def test_a_layer_and_the_read_out_compile_once(counter, family, layout, settings
         types = {"layer_types": ["sliding_attention"] * 2 + ["full_attention"]} if "gemma" in family else {}
         return small_model(family, attn_implementation="drgrpo", num_hidden_layers=3, pad_token_id=None, **types)
 
-    compiled, eager = (make_updater(model(), compile_layers=on, **settings) for on in (True, False))
+    with layout():
+        compiled, eager = (make_updater(model(), compile_layers=on, **settings) for on in (True, False))
     for shape in [{}, *OTHER_SHAPES]:
         batch = saved_batch(model(), **shape)
         batch.advantages += 0.25  # Or two equal answers would cancel.
-        with layout():
-            batch.step(compiled), batch.step(eager)
+        batch.step(compiled), batch.step(eager)
         assert distance(gradients(compiled), gradients(eager)) < 1e-4
         assert counter.frame_count == graphs
     batch.advantages.zero_()
-    with layout():
-        batch.step(compiled)
+    batch.step(compiled)
     assert counter.frame_count == graphs
 
 
@@ -68,7 +66,7 @@ def test_the_count_catches_lengths_that_are_compiled_in(counter, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_inductor_with_flash_attention_compiles_once_and_agrees():
+def test_inductor_with_the_attention_kernels_compiles_once_and_agrees():
     torch._dynamo.reset()
     counters.clear()
     fast = make_updater(small_model(device="cuda"), dtype="bfloat16", compile_layers=True)

@@ -1,6 +1,7 @@
 """The `drgrpo::` ops of `torch.library`. They serve the `drgrpo` package and are not public."""
 
 from .accumulate import accumulate
+from .adamw import adamw_step
 from .attention import decode_attention, paged_attention
 from .backends import SlowPathError, SlowPathWarning, has_kernels, leave_fast_path
 from .cute_kernels.workers import building_ahead
@@ -9,24 +10,31 @@ from .logprob import token_logprobs
 from .norm import rms_norm
 from .reference.attention import PAGE_SIZE, rotate
 from .reference.sampling import scramble
+from .rowwise import gated_activation, norm_rope, offset_rms_norm
 from .sampling import advance, sample
+from .varlen import varlen_attention
 
 __all__ = [
     "PAGE_SIZE",
     "SlowPathError",
     "SlowPathWarning",
     "accumulate",
+    "adamw_step",
     "add_linear",
     "advance",
     "building_ahead",
     "decode_attention",
+    "gated_activation",
     "has_kernels",
     "leave_fast_path",
     "norm_linear",
+    "norm_rope",
+    "offset_rms_norm",
     "paged_attention",
     "rms_norm",
     "rotate",
     "sample",
     "scramble",
     "token_logprobs",
+    "varlen_attention",
 ]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from . import backends
+from .accumulate import add_product
 from .arguments import check
 
 # Each chunk reads and writes the whole float32 weight gradient, which takes a GPU thousands of tokens to hide.
@@ -61,7 +62,7 @@ def backpropagate_logprobs(
         kernels.differentiate_rows(logits, targets[span], logsumexp, grad, temperature)
         torch.mm(logits, weight, out=hidden_gradient[span])
         if weight_gradient is not None:
-            _add_product(weight_gradient, logits.T, hidden[span])
+            add_product(weight_gradient, logits.T, hidden[span])
     return logprobs, entropy, hidden_gradient
 
 
@@ -116,13 +117,6 @@ def _logit_chunks(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tenso
     for start in range(0, tokens, len(scratch)):
         span = slice(start, min(start + len(scratch), tokens))
         yield span, torch.mm(hidden[span], weight.T, out=scratch[: span.stop - start])
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.is_cuda and total.dtype != left.dtype:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:
-        total.addmm_(left.to(total.dtype), right.to(total.dtype))
 
 
 def _empty_scores(hidden: Tensor) -> tuple[Tensor, Tensor]:

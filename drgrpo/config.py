@@ -152,7 +152,7 @@ class Config:
 
     micro_batch_tokens: int | None = _setting(None, "tokens a backward pass; chosen from free memory", at_least=1)
     gradient_checkpointing: bool = _setting(False, "recompute activations to save memory")
-    compile_layers: bool | None = _setting(None, "compile the layers for the update; on by default on a GPU")
+    compile_layers: bool | None = _setting(None, "update through torch.compile of transformers' layers, not ours")
     shard_optimizer: bool = _setting(False, "split the master weights and moments over the processes")
 
     max_steps: int | None = _setting(None, "budget in steps; with no budget, one pass over the data", at_least=1)

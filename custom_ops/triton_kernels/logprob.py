@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launching import OPTIONS
+from .builds import launch
 
 BLOCK, WARPS = 8192, 8
 LN2 = tl.constexpr(math.log(2))
@@ -24,7 +24,8 @@ def _rebased(weights: tl.tensor, moments: tl.tensor, shift: tl.tensor, bits: tl.
     return decay * weights, decay * moments + decay * shift * weights
 
 
-@triton.jit
+# A chunk's targets may start anywhere, which must not take another build.
+@triton.jit(do_not_specialize_on_alignment=["targets"])
 def score_kernel(
     logits: tl.tensor,
     targets: tl.tensor,
@@ -70,7 +71,7 @@ def score_kernel(
     tl.store(logsumexp + row, peak * scale + tl.log(total))
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["targets", "grad"])
 def gradient_kernel(
     logits: tl.tensor,
     targets: tl.tensor,
@@ -94,25 +95,12 @@ def gradient_kernel(
 def score_rows(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
     rows, vocabulary = logits.shape
     logprobs, entropy, logsumexp = (logits.new_empty(rows, dtype=torch.float32) for _ in range(3))
-    with torch.cuda.device_of(logits):
-        score_kernel[(rows,)](
-            logits,
-            targets,
-            logprobs,
-            entropy,
-            logsumexp,
-            1 / temperature,
-            vocabulary,
-            BLOCK,
-            num_warps=WARPS,
-            **OPTIONS,
-        )
+    arguments = logits, targets, logprobs, entropy, logsumexp, 1 / temperature, vocabulary, BLOCK
+    launch(score_kernel, (rows,), *arguments, num_warps=WARPS)
     return logprobs, entropy, logsumexp
 
 
 def differentiate_rows(logits: Tensor, targets: Tensor, logsumexp: Tensor, grad: Tensor, temperature: float) -> None:
     rows, vocabulary = logits.shape
-    with torch.cuda.device_of(logits):
-        gradient_kernel[(rows * triton.cdiv(vocabulary, BLOCK),)](
-            logits, targets, logsumexp, grad, 1 / temperature, vocabulary, BLOCK, num_warps=WARPS, **OPTIONS
-        )
+    arguments = logits, targets, logsumexp, grad, 1 / temperature, vocabulary, BLOCK
+    launch(gradient_kernel, (rows * triton.cdiv(vocabulary, BLOCK),), *arguments, num_warps=WARPS)

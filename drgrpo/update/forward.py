@@ -1,9 +1,11 @@
-"""A model's own decoder layers, run over packed prompts and completions. The model itself is left as it is."""
+"""A model's decoder layers, run over packed prompts and completions. The model itself is left as it is.
+
+A plain layer is run by `layer.py`. Any other is transformers' own, under autograd, with our attention put in.
+"""
 
 import contextlib
 import copy
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,24 +16,16 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import AttentionInterface
 
+from custom_ops.backends import triton_or_reference
+from custom_ops.varlen import has_varlen_kernel
+
 from ..models.checks import undescribed_option, why_intercepted
-from ..models.spec import FAMILY_NAMES, LayerSpec, ModelSpec, describe, family_of, trunk_of
+from ..models.spec import FAMILY_NAMES, LayerSpec, describe, family_of, trunk_of
 from ..models.wrappers import causal_lm
 from ..utils.errors import UsageError
-from .graphed import GraphedLayers, Sums
-from .varlen import (
-    Extent,
-    FlashLayout,
-    Inputs,
-    Layout,
-    MaskedLayout,
-    Segment,
-    gather,
-    has_flash,
-    runs,
-    to_device,
-    varying,
-)
+from .layer import ByHand, Hooks, PlainLayer, PlainNorm, is_plain, is_plain_norm
+from .optimizer import MasterOptimizer
+from .varlen import Attention, Layout, MaskedLayout, Segment, VarlenLayout, gather, runs, to_device, varying
 
 _ATTENTION_NAME = "drgrpo_packed"
 # Inductor would fuse a norm's two gradients only past some number of tokens, and compile again there.
@@ -68,104 +62,125 @@ def why_not_packable(model: Any) -> str | None:
     return None
 
 
-class PackedLayers:
-    """The layers alone, compiled or not."""
+class PackedLayer:
+    """One layer, by hand while it is plain."""
 
-    def __init__(self, spec: ModelSpec, compiled: bool, checkpointing: bool) -> None:
-        AttentionInterface.register(_ATTENTION_NAME, _attention)
-        config = copy.deepcopy(spec.config)
-        config._attn_implementation = _ATTENTION_NAME
-        self.modules = [_twin(layer, config) for layer in spec.layers]
-        self.compiled, self._checkpointing = compiled, checkpointing
-        self._layers, self._head = spec.layers, spec.head
-        self._ropes = [rope for rope in spec.ropes if rope]
-        self._rope_places = [layer.rope and self._ropes.index(layer.rope) for layer in spec.layers]
+    def __init__(self, spec: LayerSpec, twin: Any, plain: PlainLayer | None, compiled: bool) -> None:
+        self.spec, self._twin, self._plain, self._compiled = spec, twin, plain, compiled
+        self._hooks = Hooks(spec.module)
 
     @property
-    def has_flash(self) -> bool:
-        return has_flash(self._head.weight.device, self._head.weight.dtype, self._layers[0].heads[2])
+    def plain(self) -> PlainLayer | None:
+        return None if self._hooks else self._plain
 
-    @property
-    def bytes_per_token(self) -> int:
-        """About what a token holds at the peak of a forward and backward pass."""
-        widest = max(self._layers, key=lambda layer: layer.down.in_features)
-        hidden, mlp, (heads, kv_heads, size) = self._head.in_features, widest.down.in_features, widest.heads
-        norms = 2 + len(widest.post_norms)
-        attention = (2 * heads + 4 * kv_heads if self.has_flash else 8 * heads) * size
-        layer = attention + (2 * mlp + norms * hidden if self.compiled else 4 * mlp + 5 * norms * hidden)
-        kept = len(self.modules) * (hidden if self._checkpointing else layer)
-        return (kept + 3 * layer) * self._head.weight.itemsize
-
-    def inputs_for(self, embedded: Tensor, segments: Sequence[Segment], extent: Extent) -> Inputs:
-        device = embedded.device
-        positions = runs([range(len(each.prefix), len(each.prefix) + len(each.own)) for each in segments])
-        on_device = to_device(np.resize(positions, (1, extent.tokens)), device)
-        tables = (rope(embedded, on_device) for rope in self._ropes)
-        ropes = [(varying(cos.contiguous(), 1), varying(sin.contiguous(), 1)) for cos, sin in tables]
-        layout = FlashLayout(segments, device, extent) if self.has_flash else MaskedLayout(segments, device)
-        return Inputs(ropes, layout)
-
-    def run(self, hidden: Tensor, inputs: Inputs) -> Tensor:
-        run_layer = _compiled_steps()[0] if self.compiled else _run_layer
-        if self._checkpointing and torch.is_grad_enabled():
+    def __call__(self, hidden: Tensor, rope: list[Tensor], layout: Layout, checkpointing: bool) -> Tensor:
+        trains = torch.is_grad_enabled()
+        if plain := self.plain:
+            if not trains:
+                return plain.forward(hidden.contiguous(), rope, layout, False)[0]
+            return ByHand.apply(hidden, lambda x: plain.forward(x, rope, layout, True), checkpointing)
+        run_layer = _compiled_steps()[0] if self._compiled else _run_layer
+        if checkpointing and trains:
             run_layer = functools.partial(checkpoint, run_layer, use_reentrant=False, preserve_rng_state=False)
-        for layer, place in zip(self.modules, self._rope_places, strict=True):
-            rope = None if place is None else inputs.ropes[place]
-            hidden = run_layer(layer, varying(hidden, 0), rope, inputs.layout)
-        return hidden
+        return run_layer(self._twin, varying(hidden, 0), rope, layout)
+
+    def values_per_token(self, hidden: int, has_kernel: bool) -> int:
+        """About what it keeps for its backward pass."""
+        (heads, kv_heads, size), mlp = self.spec.heads, self.spec.down.in_features
+        norms = 2 + len(self.spec.post_norms)
+        attention = (2 * heads + 4 * kv_heads if has_kernel else 8 * heads) * size
+        is_lean = self.plain or self._compiled
+        return attention + (2 * mlp + norms * hidden if is_lean else 4 * mlp + 5 * norms * hidden)
 
 
 class PackedDecoder:
-    """The model between its embedding and its head."""
+    """The model between its embedding and its head. If `compiled`, every layer is transformers' own."""
 
-    def __init__(self, model: Any, compiled: bool, checkpointing: bool, sums: Sums) -> None:
+    def __init__(self, model: Any, compiled: bool, checkpointing: bool, sums: MasterOptimizer) -> None:
         spec = describe(model)
         self.embedding, self.embedding_scale, self.head = spec.embedding, spec.embedding_scale, spec.head
-        self.layers, self._norm = PackedLayers(spec, compiled, checkpointing), spec.norm.module
-        self.graphed = GraphedLayers(self.layers.modules, self.layers.inputs_for, self.layers.run, sums)
-        self._replays = False
+        self._compiled, self._checkpointing = compiled, checkpointing
+        self._ropes = [rope for rope in spec.ropes if rope]
+        weight = self.head.weight
+        self._has_kernel = all(has_varlen_kernel(weight.device, weight.dtype, x.heads[2]) for x in spec.layers)
+        kernels = triton_or_reference("rowwise", weight.device)
 
-    def allow_graphs(self, allowed: bool) -> None:
-        """CUDA graphs hold a pass's memory until they are disallowed."""
-        self._replays = allowed and self.layers.compiled and self.layers.has_flash
-        if not self._replays:
-            self.graphed.release()
+        AttentionInterface.register(_ATTENTION_NAME, _attention)
+        config = copy.deepcopy(spec.config)
+        config._attn_implementation = _ATTENTION_NAME
+        self.layers = []
+        for layer in spec.layers:
+            plain = PlainLayer(layer, kernels, sums) if not compiled and is_plain(layer) else None
+            self.layers.append(PackedLayer(layer, _twin(layer, config), plain, compiled))
+        self._norm, self._norm_hooks = spec.norm.module, Hooks(spec.norm.module)
+        self._plain_norm = PlainNorm(spec.norm, kernels, sums) if not compiled and is_plain_norm(spec.norm) else None
+        values = [layer.values_per_token(self.head.in_features, self._has_kernel) for layer in self.layers]
+        kept = len(values) * self.head.in_features if checkpointing else sum(values)
+        self.bytes_per_token = (kept + 3 * max(values)) * weight.itemsize
+        """About what a token holds at the peak of a forward and backward pass."""
 
     def __call__(self, embedded: Tensor, segments: Sequence[Segment], wanted: np.ndarray) -> Tensor:
         """Final hidden states at the places `wanted`, from the embeddings [tokens, hidden] that `segments` cover."""
-        layers = self.layers
-        read_out = _compiled_steps()[1] if layers.compiled else _read_out
-        with _compiler_settings() if layers.compiled else contextlib.nullcontext():
-            # A hook of transformers' has embeddings require a gradient even where none is recorded.
-            if self._replays and embedded.requires_grad and torch.is_grad_enabled():
-                hidden = self.graphed(embedded, segments)
-            else:
-                hidden = layers.run(embedded, layers.inputs_for(embedded, segments, Extent.of(segments)))
-            return read_out(self._norm, varying(hidden, 0), to_device(wanted, embedded.device))
+        return self._run(self.layers, embedded, segments, wanted)
+
+    def rehearse(self, trains: bool) -> None:
+        """Take two tokens through one plain layer of each kind, and back if the model `trains`."""
+        kinds = {(x.spec.heads, x.spec.window, x.spec.rope, x.spec.down.in_features): x for x in self.layers if x.plain}
+        if not kinds or not self._plain_norm or self._norm_hooks:
+            return
+        embedded = self.head.weight.new_zeros(2, self.head.in_features)
+        with torch.set_grad_enabled(trains), torch.autograd.set_multithreading_enabled(False):
+            hidden = self._run(list(kinds.values()), embedded, [Segment(range(2))], np.arange(2))
+            if trains:
+                hidden.backward(hidden.detach())
+
+    def _run(
+        self, layers: Sequence[PackedLayer], hidden: Tensor, segments: Sequence[Segment], wanted: np.ndarray
+    ) -> Tensor:
+        device = hidden.device
+        positions = runs([range(len(each.prefix), len(each.prefix) + len(each.own)) for each in segments])
+        on_device = to_device(positions[None], device)
+        tables: dict[Any, list[Tensor]] = {None: []}
+        for rope in self._ropes:
+            tables[rope] = [varying(table[0].contiguous(), 0) for table in rope(hidden, on_device)]
+        layout: Layout
+        if self._has_kernel:
+            layout = VarlenLayout(segments, triton_or_reference("varlen", device))
+        else:
+            layout = MaskedLayout(segments, device)
+        # Autograd does not see a plain layer's weights, and reaches its backward pass only through its input.
+        if torch.is_grad_enabled() and not hidden.requires_grad:
+            hidden = hidden.detach().requires_grad_().clone()
+
+        with _compiler_settings() if self._compiled else contextlib.nullcontext():
+            for layer in layers:
+                hidden = layer(hidden, tables[layer.spec.rope], layout, self._checkpointing)
+            places = to_device(wanted, device)
+            if self._plain_norm and not self._norm_hooks:
+                return gather(ByHand.apply(hidden, self._plain_norm.forward, False), places)
+            return (_compiled_steps()[1] if self._compiled else _read_out)(self._norm, varying(hidden, 0), places)
 
 
 def _twin(spec: LayerSpec, config: Any) -> Any:
     """A layer with the same weights and adapters, whose attention follows `config`."""
     layer = spec.module
     twin, attention = copy.copy(layer), copy.copy(layer.self_attn)
-    # Not the window that the layer hands to its attention function: the model's mask is what counts.
-    attention.config, attention.packed_window = config, None if spec.window == math.inf else spec.window
+    attention.config, attention.packed = config, Attention.of(spec)
     twin._modules = layer._modules | {"self_attn": attention}
     twin.gradient_checkpointing = False
     return twin
 
 
-def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, layout: Layout, *, scaling: float, **_: Any
-) -> tuple[Tensor, None]:
+def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, layout: Layout, **_: Any) -> tuple[Tensor, None]:
     """transformers hands a layer's mask to this function unread, so the layout travels in its place."""
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    return layout.attend(query, key, value, scaling, module.packed_window).unsqueeze(0), None
+    return layout.attend(query, key, value, module.packed).unsqueeze(0), None
 
 
-def _run_layer(layer: Any, hidden: Tensor, rope: tuple[Tensor, Tensor] | None, layout: Layout) -> Tensor:
+def _run_layer(layer: Any, hidden: Tensor, rope: list[Tensor], layout: Layout) -> Tensor:
+    tables = tuple(table.unsqueeze(0) for table in rope) or None
     # The copy is free once compiled, and keeps the result from being a view, which costs host time at every call.
-    return layer.forward(hidden.unsqueeze(0), attention_mask=layout, position_embeddings=rope).squeeze(0).clone()
+    return layer.forward(hidden.unsqueeze(0), attention_mask=layout, position_embeddings=tables).squeeze(0).clone()
 
 
 def _read_out(norm: nn.Module, hidden: Tensor, wanted: Tensor) -> Tensor:

@@ -13,14 +13,14 @@ from custom_ops import logprob
 from ..models.checks import has_learned_prompt, why_intercepted
 from ..models.wrappers import causal_lm, forward_is_stock
 from .batch import Batch
-from .graphed import Sums
+from .optimizer import MasterOptimizer
 
 LossOf = Callable[[slice, Tensor], Tensor]
 """The loss of a span of a micro-batch's targets, given their log-probabilities."""
 
 
 class ChunkedScorer(abc.ABC):
-    def __init__(self, head: nn.Linear, sums: Sums) -> None:
+    def __init__(self, head: nn.Linear, sums: MasterOptimizer) -> None:
         self._head, self._sums = head, sums
 
     @property
@@ -38,6 +38,12 @@ class ChunkedScorer(abc.ABC):
         scratch = logprob.GPU_SCRATCH_BYTES if head.is_cuda else logprob.CPU_SCRATCH_BYTES
         # Logits grow with the tokens only until they fill the scratch.
         return max(memory // (layers + len(head) * head.itemsize), (memory - scratch) // layers)
+
+    def rehearse(self, trains: bool) -> None:
+        """Call the kernels of a pass, on one token and with no effect."""
+        head = self._head.weight
+        hidden, targets = head.new_zeros(1, head.shape[1]), head.new_zeros(1, dtype=torch.int64)
+        logprob.backpropagate_logprobs(hidden, head, targets, 1.0, lambda _, logprobs: logprobs, None)
 
     @torch.no_grad()
     def score(self, batch: Batch) -> tuple[Tensor, Tensor]:

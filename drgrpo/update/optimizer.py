@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from custom_ops import accumulate
+from custom_ops.accumulate import add_product
+
 from ..config import Config
 from ..models.quantization import cast
 from ..utils.distributed import World
+from .adamw import AdamW
 from .shards import assign, is_sharded
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
 # In floats. Fused kernels take their vectorised path only on aligned tensors.
 _ALIGNMENT = 64
 
@@ -59,34 +61,37 @@ class MasterOptimizer:
         }
         self._nonzero: set[Tensor] = set()
 
-        self.adamw = _adamw(list(self.masters.values()), config)
-        # Made now, not at the first step, so that free memory is known when micro-batches are sized.
-        for group in self.adamw.param_groups:
-            for master in group["params"]:
-                moments = {name: torch.zeros_like(master) for name in MOMENTS}
-                self.adamw.state[master] = {"step": master.new_zeros(()), **moments}
+        copies = {} if self._is_float32 else {master: self.weights[name] for name, master in self.masters.items()}
+        self.adamw = AdamW(list(self.masters.values()), copies, config)
 
     def gradient_of(self, weight: Tensor) -> Tensor | None:
         """The float32 sum that a working weight's gradient is added to, or None if it is frozen."""
         self._nonzero.add(weight)
         return self._gradients.get(weight)
 
-    def is_untouched(self, weight: Tensor) -> bool:
-        """Whether its sum is sure to be 0 still."""
-        return weight not in self._nonzero
+    def add_product(self, weight: Tensor, grad: Tensor, x: Tensor, scaling: float = 1) -> None:
+        """Add the gradient of `weight` in `scaling * x @ weight.T`, given the result's. A frozen weight gets none."""
+        if (total := self._gradients.get(weight)) is not None:
+            # A sum that is sure to be 0 need not be read. Autograd adds to a float32 weight's without a word.
+            is_zero = not self._is_float32 and weight not in self._nonzero
+            add_product(total, grad.t(), x, alpha=scaling, beta=0 if is_zero else 1)
+            self._nonzero.add(weight)
+
+    def add_rows(self, weight: Tensor, partial_sums: Tensor) -> None:
+        """Add a gradient that is given as rows to be summed. A frozen weight gets none."""
+        if (total := self.gradient_of(weight)) is not None:
+            total.add_(partial_sums.sum(0))
 
     def state_of(self, name: str) -> dict[str, Tensor]:
         """AdamW's step and moments for a master. Empty if another rank holds them."""
         return self.adamw.state[self.masters[name]] if name in self.masters else {}
 
     def zero_gradients(self) -> None:
-        self._buffer.zero_()
+        self._buffer.zero_()  # The GPU does this while the host is still packing the first micro-batch.
         self._nonzero.clear()
         for weight, total in self._gradients.items():
             # Autograd adds to a float32 weight's sum by itself.
             weight.grad = total if self._is_float32 else None
-        for name, master in self.masters.items():
-            master.grad = self._gradients[self.weights[name]]
 
     @contextmanager
     def collecting_early(self) -> Iterator[None]:
@@ -94,7 +99,7 @@ class MasterOptimizer:
 
         def collect(weight: Tensor) -> None:
             if weight.grad is not None:
-                self._gradients[weight].add_(weight.grad)
+                accumulate(self._gradients[weight], weight.grad)
                 self._nonzero.add(weight)
                 weight.grad = None
 
@@ -127,31 +132,34 @@ class MasterOptimizer:
         """Sum over the ranks, clip and apply. Returns the norm before clipping; if it is not finite, nothing moved."""
         self._world.reduce(self._buffer)
         norm = nn.utils.get_total_norm(list(self._gradients.values()))
-        # The fused kernel's hooks for loss scaling clip and skip with no further pass and no wait for the host.
-        self.adamw.grad_scale = (norm / self._max_norm).clamp(min=1)
-        self.adamw.found_inf = (~norm.isfinite()).float()
+        self._attach_gradients()
+        # Both stay on the device, so that the step waits for no result.
+        self.adamw.divisor, self.adamw.skip = (norm / self._max_norm).clamp(min=1), (~norm.isfinite()).float()
         for group in self.adamw.param_groups:
             group["lr"] = learning_rate
         self.steps_begun += 1
         self.adamw.step()
-        self.publish()
+        self._share_weights()
         return norm
+
+    def rehearse(self) -> None:
+        """Call the step's kernel, and have it skip the step."""
+        self._attach_gradients()
+        self.adamw.divisor = self.adamw.skip = self._buffer.new_ones(())
+        self.adamw.apply()
+        self._buffer.zero_()
 
     @torch.no_grad()
     def publish(self) -> None:
         """Bring the working weights up to date with the masters, in place. Sharded, every rank must call."""
         if self.masters and not self._is_float32:
             torch._foreach_copy_([self.weights[name] for name in self.masters], list(self.masters.values()))
+        self._share_weights()
+
+    def _attach_gradients(self) -> None:
+        for name, master in self.masters.items():
+            master.grad = self._gradients[self.weights[name]]
+
+    def _share_weights(self) -> None:
         for name, owner in self.owners.items():
             self._world.broadcast(self.weights[name].detach(), owner)
-
-
-def _adamw(masters: list[Tensor], config: Config) -> Any:
-    groups = [
-        {"params": [master for master in masters if master.ndim > 1], "weight_decay": config.weight_decay},
-        {"params": [master for master in masters if master.ndim <= 1], "weight_decay": 0.0},
-    ]
-    # With more ranks than weights, some hold none.
-    groups = [group for group in groups if group["params"]] or groups[:1]
-    betas = config.adam_beta1, config.adam_beta2
-    return torch.optim.AdamW(groups, betas=betas, eps=config.adam_epsilon, fused=True)

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..utils.transfers import upload
 from .batch import Batch, packed_tokens
 from .forward import PackedDecoder
-from .graphed import Sums
 from .head import ChunkedScorer
-from .varlen import Segment, runs, to_device
+from .optimizer import MasterOptimizer
+from .varlen import Segment, runs
 
 
 class PackedScorer(ChunkedScorer):
@@ -18,21 +19,22 @@ class PackedScorer(ChunkedScorer):
 
     cost = staticmethod(packed_tokens)
 
-    def __init__(self, decoder: PackedDecoder, sums: Sums) -> None:
+    def __init__(self, decoder: PackedDecoder, sums: MasterOptimizer) -> None:
         super().__init__(decoder.head, sums)
         self.decoder = decoder
 
     @property
     def bytes_per_token(self) -> int:
-        return self.decoder.layers.bytes_per_token
+        return self.decoder.bytes_per_token
 
-    def can_replay(self, tokens: int, memory: int) -> bool:
-        """Whether CUDA graphs for this many tokens would fit in `memory` bytes."""
-        return tokens <= self.tokens_within(memory - self.decoder.graphed.gradient_bytes)
+    def rehearse(self, trains: bool) -> None:
+        super().rehearse(trains)
+        self.decoder.rehearse(trains)
 
     def _forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         packing = pack(batch)
-        ids, targets = (batch.tokens[to_device(x, batch.tokens.device)] for x in (packing.read, packing.targets))
+        places = upload(np.concatenate([packing.read, packing.targets]), batch.tokens.device)
+        ids, targets = batch.tokens[places].split([len(packing.read), len(packing.targets)])
         return self.decoder(self._embed(ids), packing.segments, packing.predictors), targets
 
     def _embed(self, ids: Tensor) -> Tensor:
@@ -49,7 +51,7 @@ class PackedScorer(ChunkedScorer):
                 total.index_add_(0, ids, gradient.float())
 
             embedded.register_hook(add_rows)
-        # Not a leaf, like the input of every other layer, so that all share one graph.
+        # Not a leaf, like the input of every other layer, so that compiled layers share one graph.
         return embedded.clone() if scale is None else embedded * scale.to(embedded.dtype)
 
 

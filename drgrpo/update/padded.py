@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from ..models.wrappers import causal_lm
 from .batch import Batch, padded_tokens
 from .forward import decoder_blocks
-from .graphed import Sums
 from .head import ChunkedScorer, LossOf
+from .optimizer import MasterOptimizer
 
 
 class Padding(NamedTuple):
@@ -105,7 +105,7 @@ class PaddedChunkedScorer(ChunkedScorer):
 
     cost = staticmethod(padded_tokens)
 
-    def __init__(self, model: Any, checkpointing: bool, sums: Sums) -> None:
+    def __init__(self, model: Any, checkpointing: bool, sums: MasterOptimizer) -> None:
         super().__init__(model.get_output_embeddings(), sums)
         self._model = PaddedModel(model, checkpointing)
 

@@ -14,7 +14,7 @@ from ..config import Config
 from ..utils.memory import free_bytes
 from .batch import Batch, split
 from .forward import PackedDecoder, why_not_packable
-from .head import LossOf, has_plain_head
+from .head import ChunkedScorer, LossOf, has_plain_head
 from .metrics import UpdateWarning
 from .optimizer import MasterOptimizer
 from .packed import PackedScorer
@@ -31,8 +31,6 @@ _SMALL_MEMORY = 2 << 30
 # Not taken from free memory, because the order of a sum decides its last bits and a resumed run must repeat them.
 _CPU_MEMORY = 3 << 30
 _USABLE_SHARE = 0.85
-# CUDA graphs keep a pass's memory through the rollouts too, and the engine may take half of what seems free.
-_GRAPH_SHARE = 1 / 3
 
 
 class Policy:
@@ -42,22 +40,20 @@ class Policy:
         self._device, self._optimizer = model.device, optimizer
         self._budget = config.micro_batch_tokens
         self._ceiling: int | None = None
-        self._has_run_out = False
-        self._padded: Scorer = PaddedScorer(model, config.gradient_checkpointing)
-        self._packed: PackedScorer | None = None
+        self._scorer: Scorer = PaddedScorer(model, config.gradient_checkpointing)
         if config.implementation == "stock":
             return
         if reason := why_not_packable(model):
             is_chunked = has_plain_head(model)
             leave_fast_path(f"{reason}, so the update runs on padded rows" + " with whole logits" * (not is_chunked))
             if is_chunked:
-                self._padded = PaddedChunkedScorer(model, config.gradient_checkpointing, optimizer)
+                self._scorer = PaddedChunkedScorer(model, config.gradient_checkpointing, optimizer)
             return
-        compiled = self._device.type == "cuda" if config.compile_layers is None else config.compile_layers
+        compiled = bool(config.compile_layers)
         if compiled and self._device.type == "cuda" and triton_or_torch(self._device) == "torch":
             compiled = False
         decoder = PackedDecoder(model, compiled, config.gradient_checkpointing, optimizer)
-        self._packed = PackedScorer(decoder, optimizer)
+        self._scorer = PackedScorer(decoder, optimizer)
 
     def score(self, batch: Batch) -> Scores:
         """With no gradient."""
@@ -75,10 +71,10 @@ class Policy:
 
         return self._in_micro_batches(batch, backward, reset=self._optimizer.zero_gradients)
 
-    def release(self) -> None:
-        """Give back what CUDA graphs hold. The next pass may record them again."""
-        if self._packed:
-            self._packed.decoder.allow_graphs(False)
+    def rehearse(self, trains: bool) -> None:
+        """Call each kernel that a pass will, for `builds.rehearsing`. What it adds to the gradients means nothing."""
+        if isinstance(self._scorer, ChunkedScorer):
+            self._scorer.rehearse(trains)
 
     def _in_micro_batches(
         self,
@@ -87,7 +83,7 @@ class Policy:
         reset: Callable[[], None] = lambda: None,
     ) -> Scores:
         """Out of memory, all of it starts again: the failed part may have added some of its gradient already."""
-        scorer = self._packed or self._padded
+        scorer = self._scorer
         logprobs, entropy = torch.empty(2, len(batch.sampled_logprobs), device=self._device)
         while True:
             reset()
@@ -96,36 +92,25 @@ class Policy:
                     logprobs[part.target_span], entropy[part.target_span] = run(scorer, part)
                 return logprobs, entropy
             except torch.OutOfMemoryError as error:
-                # They are as large as the largest part so far, so this one may not be to blame.
-                had_graphs = self._packed is not None and self._packed.decoder.graphed.holds_memory
-                if len(part) == 1 and not had_graphs:
+                if len(part) == 1:
                     raise torch.OutOfMemoryError(
                         f"One row of {part.rows['length'][0]} tokens does not fit in memory: set "
                         "gradient_checkpointing or lora_rank, or lower max_completion_length."
                     ) from error
             # Outside the handler, whose traceback holds the activations.
-            self._has_run_out = True
-            self.release()
-            if had_graphs:
-                remedy = "the layers no longer replay as CUDA graphs"
-            else:
-                self._ceiling = scorer.cost(part) // 2
-                remedy = f"micro-batches now hold at most {self._ceiling} tokens"
-            warnings.warn(f"drgrpo: out of memory, so {remedy}.", UpdateWarning, stacklevel=2)
+            self._ceiling = scorer.cost(part) // 2
+            message = f"drgrpo: out of memory, so micro-batches now hold at most {self._ceiling} tokens."
+            warnings.warn(message, UpdateWarning, stacklevel=2)
             gc.collect()
             torch.cuda.empty_cache()
 
     def _plan(self, scorer: Scorer) -> int:
-        """The tokens of a micro-batch. Also decides whether there is memory to spare for graphs."""
-        free = free_bytes(self._device) if self._device.type == "cuda" else 0
+        """The tokens of a micro-batch."""
         if self._budget is not None:
             budget = self._budget
         elif self._device.type == "cuda":
             useful = max(_ENOUGH_TOKENS, scorer.tokens_within(_SMALL_MEMORY))
-            budget = min(useful, scorer.tokens_within(int(free * _USABLE_SHARE)))
+            budget = min(useful, scorer.tokens_within(int(free_bytes(self._device) * _USABLE_SHARE)))
         else:
             budget = scorer.tokens_within(_CPU_MEMORY)
-        if self._packed:
-            is_ample = not self._has_run_out and self._packed.can_replay(budget, int(free * _GRAPH_SHARE))
-            self._packed.decoder.allow_graphs(is_ample)
         return budget if self._ceiling is None else min(budget, self._ceiling)

@@ -14,7 +14,8 @@ from torch import Tensor
 from ..utils.agreement import on_main
 from ..utils.distributed import World
 from ..utils.errors import UsageError
-from .optimizer import MOMENTS, MasterOptimizer
+from .adamw import MOMENTS
+from .optimizer import MasterOptimizer
 from .shards import transfer
 
 STATE_FILE = "update.safetensors"

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
+from custom_ops import has_kernels
+
 from ..config import Config
 from ..models.limits import eos_ids
 from ..models.quantization import check_quantization
@@ -61,6 +63,8 @@ class Updater:
             teacher = load_teacher(config, dtype, self.model.device)
             self._teacher = Policy(teacher, config, self.optimizer)
             self._frozen += teacher.parameters()
+        if has_kernels(self.model.device):
+            self._start_builds()
 
     def step(
         self,
@@ -126,8 +130,8 @@ class Updater:
             return self._policy.score(batch)[0].split(batch.rows["targets"].tolist())
 
     def release(self) -> None:
-        """Give back the memory that is kept between steps only for speed."""
-        self._policy.release()
+        """Give back the memory that the allocator keeps between steps only for speed."""
+        torch.cuda.empty_cache()
 
     def frozen_digest(self) -> str:
         """Of the weights that training needs and `save_state` leaves out."""
@@ -154,6 +158,16 @@ class Updater:
         if self._world.is_main:
             endings, kwargs = eos_ids(self.model, tokenizer), self._config.model_kwargs or {}
             export.save_model(self.model, self._masters_at_hand(), Path(folder), merge_lora, endings, kwargs)
+
+    def _start_builds(self) -> None:
+        """Of every kernel that an update needs. They go on in the background, while the first rollout runs."""
+        from custom_ops.triton_kernels.builds import rehearsing
+
+        with rehearsing():
+            self._policy.rehearse(trains=True)
+            if self._teacher:
+                self._teacher.rehearse(trains=False)
+            self.optimizer.rehearse()
 
     def _masters_at_hand(self) -> dict[str, Tensor]:
         """With no collective call: a callback saves on the main rank alone, and so do many scripts."""
@@ -215,7 +229,7 @@ class Updater:
             with self.optimizer.collecting_early():
                 return self._policy.differentiate(chosen.batch, loss_of)
         # A pass for the metrics alone is not worth compiling a graph for.
-        with torch.compiler.set_stance("force_eager"):
+        with torch.compiler.set_stance("force_eager") if self._config.compile_layers else contextlib.nullcontext():
             return self._policy.score(chosen.batch)
 
     def _tally_sampling(self, tally: Tally, chosen: Selection, old: Tensor) -> None:

@@ -75,7 +75,7 @@ def test_the_entropy_is_zero_at_a_vanishing_temperature(backend, device):
 
 
 def test_a_frozen_weight_costs_no_product(monkeypatch):
-    monkeypatch.setattr(logprob, "_add_product", lambda *_: pytest.fail("the weight's gradient was computed"))
+    monkeypatch.setattr(logprob, "add_product", lambda *_: pytest.fail("the weight's gradient was computed"))
     hidden, weight, targets, grad = inputs(5, 97)
     token_logprobs(hidden.requires_grad_(), weight, targets, 1.0)[0].backward(grad)
     torch.testing.assert_close(hidden.grad, results(whole_logits, hidden.detach(), weight, targets, grad, 1.0)[2])

@@ -1,6 +1,8 @@
 """A saved batch with every awkward kind of row, and an oracle that shares no code with the update."""
 
+import contextlib
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -95,6 +97,14 @@ def make_updater(model, world=None, **settings):
     # Clipping would hide a gradient of the wrong size.
     defaults = {"dtype": "float32", "max_completion_length": LIMIT, "max_grad_norm": 1e9, "compile_layers": False}
     return Updater(model, Config(**defaults | {"beta": 0.0, "num_iterations": 1} | settings), world or World())
+
+
+@contextlib.contextmanager
+def varlen_on_the_cpu():
+    """An updater that is made inside attends through `varlen_attention`, as on a GPU."""
+    with mock.patch("drgrpo.update.forward.has_varlen_kernel", return_value=True) as has_kernel:
+        yield
+    assert has_kernel.called
 
 
 def gradients(updater):

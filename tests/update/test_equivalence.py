@@ -8,7 +8,6 @@ import torch
 from custom_ops import SlowPathWarning, backends
 from drgrpo.update.head import has_plain_head
 from tests.models import FAMILIES
-from tests.update.flash import flash_on_the_cpu
 from tests.update.helpers import (
     backward_by_hand,
     distance,
@@ -16,6 +15,7 @@ from tests.update.helpers import (
     make_updater,
     saved_batch,
     small_model,
+    varlen_on_the_cpu,
 )
 
 # Of each gradient tensor, relative to its norm; and of the loss.
@@ -36,10 +36,10 @@ def test_gradients_are_those_of_each_row_alone(family, implementation):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
-def test_the_layout_for_flash_attention_gives_the_same_gradients(family):
-    batch, updater = saved_batch(small_model(family)), make_updater(small_model(family))
-    with flash_on_the_cpu():
-        batch.step(updater)
+def test_the_layout_for_the_attention_kernels_gives_the_same_gradients(family):
+    with varlen_on_the_cpu():
+        batch, updater = saved_batch(small_model(family)), make_updater(small_model(family))
+    batch.step(updater)
     assert distance(gradients(updater), backward_by_hand(small_model(family), batch)[2]) < TOLERANCE["float32"]
 
 

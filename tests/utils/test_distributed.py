@@ -106,7 +106,7 @@ def test_one_process_loads_what_two_sharded_ones_saved(two_ranks, tmp_path):
 def test_a_rank_holds_six_bytes_a_parameter_and_its_share_of_twelve(two_ranks):
     for rank in two_ranks:
         plain, sharded = rank["bytes"]
-        assert plain == pytest.approx([20, 18], abs=0.2)
+        assert plain == pytest.approx([18, 18], abs=0.2)
         assert sharded == pytest.approx([6 + 12 / 2] * 2, abs=0.2)
 
 

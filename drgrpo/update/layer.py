@@ -1,0 +1,187 @@
+"""A plain layer, run from its description with a hand-written backward pass.
+
+That is some forty launches, few enough for the host to stay ahead of a GPU with nothing compiled or recorded. So every
+view, allocation and Python call here counts. A layer keeps for its backward pass only what a product or the attention
+gave: the results of its norms and of its activation are computed again by the kernels that differentiate them.
+"""
+
+import math
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..models.checks import _why_not_stock
+from ..models.spec import ACTIVATIONS, LayerSpec, Norm
+from .optimizer import MasterOptimizer
+from .product import Product, base_of
+from .varlen import Attention, Layout
+
+Backward = Callable[[Tensor], Tensor]
+"""From the result's gradient to the input's. It adds the weights' gradients to their sums, and may be called once."""
+
+
+class Hooks:
+    """Whether a module, or one inside it, has gained a hook or has one that matters."""
+
+    def __init__(self, root: nn.Module) -> None:
+        kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+        self._root = root
+        self._tables = [getattr(module, kind) for module in root.modules() for kind in kinds]
+
+    def __bool__(self) -> bool:
+        return any(self._tables) and not is_stock(self._root)
+
+
+def is_stock(root: nn.Module) -> bool:
+    """Whether nothing would be skipped by computing a module's result and gradient without calling it."""
+    return not any(
+        _why_not_stock(module, name) or module._backward_hooks or module._backward_pre_hooks
+        for name, module in root.named_modules(prefix="layer")
+    )
+
+
+def is_plain_norm(norm: Norm) -> bool:
+    return not math.isnan(norm.eps) and is_stock(norm.module)
+
+
+def is_plain(spec: LayerSpec) -> bool:
+    """Whether `PlainLayer` computes what the layer does."""
+    bases = [base_of(module) for module in (*spec.qkv, spec.output, *spec.gate_up, spec.down)]
+    norms = spec.attention_norm, spec.mlp_norm, *spec.qk_norms, *spec.post_norms
+    return (
+        is_stock(spec.module)
+        and type(spec.activation) in ACTIVATIONS
+        and all(type(base) is nn.Linear for base in bases)
+        and len({base.bias is None for base in bases[: len(spec.qkv)]}) == 1
+        and not any(math.isnan(norm.eps) for norm in norms)
+        and len({norm.eps for norm in spec.qk_norms}) <= 1
+    )
+
+
+class PlainNorm:
+    def __init__(self, norm: Norm, kernels: ModuleType, sums: MasterOptimizer) -> None:
+        self._weight, self._eps, self._offset = norm.module.weight, norm.eps, norm.offset
+        self._kernels, self._sums = kernels, sums
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._kernels.offset_rms_norm(x, self._weight, self._eps, self._offset)
+
+    def backward(self, grad: Tensor, x: Tensor, residual_grad: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The gradient of `x` plus `residual_grad`, and the norm's result."""
+        x_grad, normed, partial_sums = self._kernels.offset_rms_norm_backward(
+            grad, x, self._weight, residual_grad, self._eps, self._offset
+        )
+        self._sums.add_rows(self._weight, partial_sums)
+        return x_grad, normed
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Backward]:
+        return self(x), lambda grad: self.backward(grad, x)[0]
+
+
+class BlockEnd:
+    """A block's last product, its norm if it has one, and the sum with the residual."""
+
+    def __init__(self, module: Any, norm: PlainNorm | None, sums: MasterOptimizer) -> None:
+        self._product, self._norm = Product([module], sums), norm
+
+    def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Any]]]:
+        """Its backward pass gives the gradient of `x`, and a function of `x` that adds the weights' gradients."""
+        product, norm = self._product, self._norm
+        result, adapters = product.forward(x, None if norm else residual)
+        unnormed = result if norm else None
+
+        def backward(grad: Tensor) -> tuple[Tensor, Callable[[Tensor], None]]:
+            if norm and unnormed is not None:
+                grad = norm.backward(grad, unnormed)[0]
+            x_grad, low_grads = product.input_gradient(grad, adapters)
+            return x_grad, lambda x: product.add_gradients(grad, x, adapters, low_grads)
+
+        return norm(result).add_(residual) if norm else result, backward
+
+
+class PlainLayer:
+    def __init__(self, spec: LayerSpec, kernels: ModuleType, sums: MasterOptimizer) -> None:
+        """`kernels` is a back end of `custom_ops.rowwise`."""
+        self._kernels, self._sums, self._attention = kernels, sums, Attention.of(spec)
+        self._attention_norm = PlainNorm(spec.attention_norm, kernels, sums)
+        self._mlp_norm = PlainNorm(spec.mlp_norm, kernels, sums)
+        post_norms = [PlainNorm(norm, kernels, sums) for norm in spec.post_norms] or [None, None]
+        self._qkv, self._gate_up = Product(spec.qkv, sums), [Product([module], sums) for module in spec.gate_up]
+        self._output, self._down = BlockEnd(spec.output, post_norms[0], sums), BlockEnd(spec.down, post_norms[1], sums)
+        self._activation = ACTIVATIONS[type(spec.activation)]
+        self._qk_weights = [norm.module.weight for norm in spec.qk_norms]
+        eps, offset = spec.qk_norms[0][1:] if spec.qk_norms else (0.0, 0.0)
+        self._head_settings = self._qk_weights, self._attention.heads, self._attention.size, eps, offset
+
+    def forward(self, hidden: Tensor, rope: list[Tensor], layout: Layout, keeps: bool) -> tuple[Tensor, Backward]:
+        """The backward pass may be called only if `keeps`."""
+        hidden, attention_backward = self._attend(hidden, rope, layout, keeps)
+        hidden, mlp_backward = self._mlp(hidden)
+        return hidden, lambda grad: attention_backward(mlp_backward(grad))
+
+    def _attend(self, hidden: Tensor, rope: list[Tensor], layout: Layout, keeps: bool) -> tuple[Tensor, Backward]:
+        kernels, has_norms = self._kernels, bool(self._qk_weights)
+        qkv, adapters = self._qkv.forward(self._attention_norm(hidden))
+        rotated = kernels.norm_rope(qkv, rope, *self._head_settings)
+        attended, attention_backward = layout.forward(rotated, self._attention, keeps)
+        result, output_backward = self._output.forward(attended, hidden)
+        # The norms' gradient needs their input. RoPE's alone does not.
+        kept = qkv if has_norms else rotated
+
+        def backward(grad: Tensor) -> Tensor:
+            attended_grad, add_output_gradients = output_backward(grad)
+            add_output_gradients(attended)
+            rotated = kernels.norm_rope(kept, rope, *self._head_settings) if has_norms else kept
+            qkv_grad = attention_backward(attended_grad, rotated)
+            partial_sums = kernels.norm_rope_backward(qkv_grad, kept, rope, *self._head_settings)
+            for weight, rows in zip(self._qk_weights, partial_sums, strict=True):
+                self._sums.add_rows(weight, rows)
+            normed_grad, low_grads = self._qkv.input_gradient(qkv_grad, adapters)
+            hidden_grad, normed = self._attention_norm.backward(normed_grad, hidden, grad)
+            self._qkv.add_gradients(qkv_grad, normed, adapters, low_grads)
+            return hidden_grad
+
+        return result, backward
+
+    def _mlp(self, hidden: Tensor) -> tuple[Tensor, Backward]:
+        normed = self._mlp_norm(hidden)
+        parts = [(product, *product.forward(normed)) for product in self._gate_up]
+        gate, up = (parts[0][1], parts[1][1]) if len(parts) == 2 else parts[0][1].chunk(2, dim=1)
+        result, down_backward = self._down.forward(self._kernels.gated_activation(gate, up, self._activation), hidden)
+
+        def backward(grad: Tensor) -> Tensor:
+            activated, add_down_gradients = down_backward(grad)
+            # In place: `activated` turns from a gradient into the activation's result, and the parts into gradients.
+            self._kernels.gated_activation_backward(activated, gate, up, self._activation)
+            add_down_gradients(activated)
+            normed_grad: Any = None
+            all_low_grads = []
+            for product, part_grad, adapters in parts:
+                normed_grad, low_grads = product.input_gradient(part_grad, adapters, normed_grad)
+                all_low_grads.append(low_grads)
+            hidden_grad, normed = self._mlp_norm.backward(normed_grad, hidden, grad)
+            for (product, part_grad, adapters), low_grads in zip(parts, all_low_grads, strict=True):
+                product.add_gradients(part_grad, normed, adapters, low_grads)
+            return hidden_grad
+
+        return result, backward
+
+
+class ByHand(torch.autograd.Function):
+    """Puts a forward pass that gives its own backward pass into autograd's graph, among transformers' layers."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, forward: Callable[[Tensor], tuple[Tensor, Backward]], recomputes: bool) -> Tensor:
+        x = x.contiguous()
+        result, backward = forward(x)
+        ctx.differentiate = (lambda grad: forward(x)[1](grad)) if recomputes else backward
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        # Taken from the graph, which would hold every layer's activations until the last layer is done.
+        differentiate, ctx.differentiate = ctx.differentiate, None
+        return differentiate(grad.contiguous()), None, None

@@ -1,0 +1,95 @@
+"""Linear modules on one input, with their LoRA, as matrix products whose gradients go straight to the float32 sums."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .optimizer import MasterOptimizer
+
+
+class Adapter(NamedTuple):
+    """LoRA adds `scaling * x @ a.T @ b.T` to one module's columns of the result."""
+
+    module: int
+    a: Tensor
+    b: Tensor
+    scaling: float
+    low: Tensor
+    """`x @ a.T`."""
+
+
+class Product:
+    """The modules' results side by side. Each is an `nn.Linear`, bare or under plain LoRA, and all or none have a bias.
+
+    Backward takes two calls, because the kernel that takes the input's gradient is the one that recomputes the input.
+    """
+
+    def __init__(self, modules: Sequence[Any], sums: MasterOptimizer) -> None:
+        bases = [base_of(module) for module in modules]
+        self._sums, self._weights = sums, [base.weight for base in bases]
+        self._biases = [base.bias for base in bases if base.bias is not None]
+        self._spans = list(itertools.pairwise([0, *itertools.accumulate(map(len, self._weights))]))
+        self._adapted = [
+            (index, module, {name: (a.weight, module.lora_B[name].weight) for name, a in module.lora_A.items()})
+            for index, module in enumerate(modules)
+            if module is not bases[index]
+        ]
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, list[Adapter]]:
+        """The result, added to `residual`, and the adapters that took part."""
+        weight, bias = _joined(self._weights), _joined(self._biases) if self._biases else None
+        if residual is None:
+            result = F.linear(x, weight, bias)
+        else:
+            result = torch.addmm(residual if bias is None else residual + bias, x, weight.t())
+        adapters = []
+        for index, module, factors in self._adapted:
+            for name in () if module.disable_adapters or module.merged else module.active_adapters:
+                if name in factors:
+                    (a, b), scaling = factors[name], module.scaling[name]
+                    adapters.append(Adapter(index, a, b, scaling, F.linear(x, a)))
+                    self._columns(result, index).addmm_(adapters[-1].low, b.t(), alpha=scaling)
+        return result, adapters
+
+    def input_gradient(
+        self, grad: Tensor, adapters: list[Adapter], total: Tensor | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The input's gradient, added to `total` in place, and that of each adapter's `low` before its scaling."""
+        weight = _joined(self._weights)
+        total = torch.mm(grad, weight) if total is None else total.addmm_(grad, weight)
+        low_grads = []
+        for adapter in adapters:
+            low_grads.append(torch.mm(self._columns(grad, adapter.module), adapter.b))
+            total.addmm_(low_grads[-1], adapter.a, alpha=adapter.scaling)
+        return total, low_grads
+
+    def add_gradients(self, grad: Tensor, x: Tensor, adapters: list[Adapter], low_grads: list[Tensor]) -> None:
+        """Those of the weights that train."""
+        for index, weight in enumerate(self._weights):
+            if weight.requires_grad:
+                self._sums.add_product(weight, self._columns(grad, index), x)
+        if any(bias.requires_grad for bias in self._biases):
+            column_sums = grad.sum(0, dtype=torch.float32)
+            for bias, (start, stop) in zip(self._biases, self._spans, strict=True):
+                if (total := self._sums.gradient_of(bias)) is not None:
+                    total.add_(column_sums[start:stop])
+        for (index, a, b, scaling, low), low_grad in zip(adapters, low_grads, strict=True):
+            self._sums.add_product(a, low_grad, x, scaling)
+            self._sums.add_product(b, self._columns(grad, index), low, scaling)
+
+    def _columns(self, values: Tensor, module: int) -> Tensor:
+        start, stop = self._spans[module]
+        return values if len(self._spans) == 1 else values.narrow(1, start, stop - start)
+
+
+def base_of(module: Any) -> Any:
+    return module.base_layer if hasattr(module, "lora_A") else module
+
+
+def _joined(weights: list[Tensor]) -> Tensor:
+    """Copied at each use: for q, k and v that costs less than two more products, and it keeps no memory."""
+    return weights[0] if len(weights) == 1 else torch.cat(weights)
