@@ -53,13 +53,15 @@ def norm_rope_backward(
     size: int,
     eps: float,
     offset: float,
-) -> list[Tensor]:
-    """Turns `grad` into the gradient of `qkv`, which is read only for the norms. Returns those of `weights`."""
+) -> tuple[Tensor, Tensor]:
+    """Turns `grad` into the gradient of `qkv`, which only the norms read. Returns those of `weights`, or no rows."""
     _check_heads(qkv, rope, weights, heads, size)
     _check_like(qkv, grad=grad)
     kernels = backends.triton_or_reference("rowwise", qkv.device)
+    partial_sums = kernels.norm_rope_backward(grad, qkv, rope, weights, heads, size, eps, offset)
+    q_rows, k_rows = partial_sums or [qkv.new_empty((0, size), dtype=torch.float32)] * 2
     # An op's results may not share memory.
-    return [x.clone() for x in kernels.norm_rope_backward(grad, qkv, rope, weights, heads, size, eps, offset)]
+    return q_rows.clone(), k_rows.clone()
 
 
 @torch.library.custom_op("drgrpo::gated_activation", mutates_args=())
@@ -86,12 +88,14 @@ def _like_first(x: Tensor, *_: object) -> Tensor:
 
 @offset_rms_norm_backward.register_fake
 def _(grad: Tensor, x: Tensor, weight: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    return torch.empty_like(x), torch.empty_like(x), _fake_partial_sums(weight)
+    return torch.empty_like(x), torch.empty_like(x), _fake_partial_sums(x, x.shape[1])
 
 
 @norm_rope_backward.register_fake
-def _(grad: Tensor, qkv: Tensor, rope: list[Tensor], weights: list[Tensor], *_: object) -> list[Tensor]:
-    return [_fake_partial_sums(weight) for weight in weights]
+def _(
+    grad: Tensor, qkv: Tensor, rope: list[Tensor], weights: list[Tensor], heads: int, size: int, *_: object
+) -> tuple[Tensor, Tensor]:
+    return _fake_partial_sums(qkv, size), _fake_partial_sums(qkv, size)
 
 
 @gated_activation_backward.register_fake
@@ -99,8 +103,8 @@ def _(*_: object) -> None:
     return None
 
 
-def _fake_partial_sums(weight: Tensor) -> Tensor:
-    return weight.new_empty((torch.library.get_ctx().new_dynamic_size(), weight.shape[0]), dtype=torch.float32)
+def _fake_partial_sums(like: Tensor, size: int) -> Tensor:
+    return like.new_empty((torch.library.get_ctx().new_dynamic_size(), size), dtype=torch.float32)
 
 
 def _check_like(model: Tensor, **tensors: Tensor) -> None:

@@ -32,9 +32,7 @@ def _one_minus_power(log_beta: tl.tensor, step: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _apply(
-    row: tl.tensor, places: tl.tensor, inside: tl.tensor, factors: tuple[tl.tensor, ...], COPY: tl.constexpr
-) -> None:
+def _apply(row: tl.tensor, places: tl.tensor, inside: tl.tensor, factors: tl.tuple, COPY: tl.constexpr) -> None:
     inverse_divisor, rest1, rest2, step_size, inverse_root, eps, shrink = factors
     masters, grads = _address(row, tl.float32) + places, _address(row + 1, tl.float32) + places
     means, squares = _address(row + 2, tl.float32) + places, _address(row + 3, tl.float32) + places
@@ -73,12 +71,13 @@ def adamw_kernel(
     if tl.load(skip) == 0:
         step_size, inverse_root = rate / _one_minus_power(log_beta1, step), tl.rsqrt(_one_minus_power(log_beta2, step))
         factors = 1 / tl.load(divisor), rest1, rest2, step_size, inverse_root, eps, shrink
-        places = start + tl.arange(0, BLOCK)
-        # A mask that may end anywhere rules out wide loads, so only a tensor's last block has one.
         if start + BLOCK <= size:
-            _apply(row, places, None, factors, COPY)
+            _apply(row, start + tl.arange(0, BLOCK), None, factors, COPY)
         else:
-            _apply(row, places, places < size, factors, COPY)
+            # A mask that may end anywhere rules out wide loads. Short runs keep this rare path from taking registers.
+            for run in range(start, size, 256):
+                places = run + tl.arange(0, 256)
+                _apply(row, places, places < size, factors, COPY)
 
 
 def step(

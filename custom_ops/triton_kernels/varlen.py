@@ -48,7 +48,7 @@ def _row(tiles: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def _key_runs(
-    tile: tuple[tl.tensor, ...], HELD: tl.constexpr, STREAMED: tl.constexpr, WINDOW: tl.constexpr, MASKED: tl.constexpr
+    tile: tl.tuple, HELD: tl.constexpr, STREAMED: tl.constexpr, WINDOW: tl.constexpr, MASKED: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """The keys that need a mask, or those that don't: a start and a count of turns in the prefix, and in the segment."""
     first, start, stop, prefix_start, prefix_stop = tile
@@ -68,8 +68,8 @@ def _key_runs(
 def _meet_keys(
     query: tl.tensor,
     keys: tl.tensor,
-    tile: tuple[tl.tensor, ...],
-    runs: tuple[tl.tensor, ...],
+    tile: tl.tuple,
+    runs: tl.tuple,
     turn: tl.tensor,
     STRIDE: tl.constexpr,
     TO_VALUES: tl.constexpr,
@@ -146,7 +146,7 @@ def query_grad_kernel(
     grad: tl.tensor,
     out: tl.tensor,
     logsumexp: tl.tensor,
-    deltas: tl.tensor,
+    statistics: tl.tensor,
     tiles: tl.tensor,
     tokens: tl.tensor,
     scale: tl.tensor,
@@ -158,7 +158,7 @@ def query_grad_kernel(
     HELD: tl.constexpr,
     STREAMED: tl.constexpr,
 ) -> None:
-    """Also leaves `deltas`, each result's product with its gradient, for the keys' kernel."""
+    """Also leaves `statistics` for the keys' kernel: a query's log-sum-exp, and its result's product with `grad`."""
     STRIDE: tl.constexpr = (HEADS + 2 * KV_HEADS) * SIZE
     tile, head = _row(tiles, tl.program_id(0) // HEADS), tl.program_id(0) % HEADS
     first, count, bits, rows = tile[0], tile[2] - tile[0], scale * LOG2_E, tl.arange(0, HELD)
@@ -167,8 +167,8 @@ def query_grad_kernel(
     upstream = _load(_tile(grad + head * SIZE, first, HELD, HEADS * SIZE, DIMS), count, SIZE)
     attended = _load(_tile(out + head * SIZE, first, HELD, HEADS * SIZE, DIMS), count, SIZE)
     delta = tl.sum(upstream.to(tl.float32) * attended.to(tl.float32), 1)
-    tl.store(deltas + head * tokens + first + rows, delta, rows < count)
     log_total = tl.load(logsumexp + head * tokens + first + rows, rows < count, other=0.0)
+    _store(_tile(statistics, head * tokens + first, HELD, 2, 2), tl.join(log_total, delta), count, 2)
 
     result = tl.zeros((HELD, DIMS), tl.float32)
     for MASKED in tl.static_range(1 if WINDOW else 0, 2):
@@ -186,8 +186,7 @@ def key_grad_kernel(
     qkv: tl.tensor,
     qkv_grad: tl.tensor,
     grad: tl.tensor,
-    logsumexp: tl.tensor,
-    deltas: tl.tensor,
+    statistics: tl.tensor,
     pieces: tl.tensor,
     positions: tl.tensor,
     tiles: tl.tensor,
@@ -222,8 +221,7 @@ def key_grad_kernel(
             left = query_stop - at
             query = _load(_tile(qkv + head * SIZE, at, STREAMED, STRIDE, DIMS), left, SIZE)
             upstream = _load(_tile(grad + head * SIZE, at, STREAMED, HEADS * SIZE, DIMS), left, SIZE)
-            log_total = tl.load(logsumexp + head * tokens + at + columns, columns < left, other=0.0)
-            delta = tl.load(deltas + head * tokens + at + columns, columns < left, other=0.0)
+            log_total, delta = tl.split(_load(_tile(statistics, head * tokens + at, STREAMED, 2, 2), left, 2))
             exponents = tl.dot(key, tl.trans(query)) * bits - log_total[None, :]
             if MASKED:
                 visible = first - at + rows <= columns[None, :]
@@ -286,13 +284,13 @@ def attend_backward(
 ) -> Tensor:
     _, kv_heads, shared = _sizes(qkv, heads, size, scale, window)
     plan = plan_for(segments, kv_heads, size, window, qkv.device)
-    qkv_grad, deltas = torch.empty_like(qkv), torch.empty_like(logsumexp)
-    for_queries = qkv, qkv_grad, grad, out, logsumexp, deltas
+    qkv_grad, statistics = torch.empty_like(qkv), logsumexp.new_empty((*logsumexp.shape, 2))
+    for_queries = qkv, qkv_grad, grad, out, logsumexp, statistics
     _launch(query_grad_kernel, plan.query_grad, heads, plan.tilings.query_grad, for_queries, shared)
 
     held, width = plan.tilings.key_grad.held, 2 * kv_heads * size
     pieces = logsumexp.new_empty((plan.key_grad.shape[0] * held, width))
-    for_keys = qkv, qkv_grad, grad, logsumexp, deltas, pieces, plan.positions
+    for_keys = qkv, qkv_grad, grad, statistics, pieces, plan.positions
     _launch(key_grad_kernel, plan.key_grad, kv_heads, plan.tilings.key_grad, for_keys, shared)
     constants = heads * size, width, held, 1 << (width - 1).bit_length()
     launch(add_pieces_kernel, (plan.splits.shape[0] * held,), pieces, qkv_grad, plan.splits, *constants)
