@@ -23,7 +23,7 @@ def test_update(request, benchmark, figures, peak_gib, name):
 
 def test_against_the_compiled_update(figures):
     speed = figures["compiled_update-64"] / figures["update-64"]
-    figures.hold("update-64, times as fast as compiled_update-64", speed, at_least=1.2)
+    figures.hold("update-64, times as fast as compiled_update-64", speed, at_least=1.35)
 
 
 def test_peak_memory(figures, peak_gib):

@@ -53,6 +53,7 @@ def builder(arch, report):
 def build_all(arch):
     def report(kernel, built):
         assert built.asm["cubin"] and built.metadata.shared <= 1024 * SHARED_MEMORY[arch], kernel.__name__
+        assert (built.metadata.tmem_size or 0) <= 512, kernel.__name__
         print(kernel.__name__)
 
     random = cases.drawing(torch.bfloat16, "cpu")

@@ -28,7 +28,7 @@ def norm_rope(
         if weights:
             part.copy_(_normed(part, weights[index], eps, offset))
         if rope:
-            _rotate(part, *rope, direction=1)
+            _rotate(part, rope, direction=1)
     return result.to(qkv.dtype)
 
 
@@ -45,7 +45,7 @@ def norm_rope_backward(
     result, weight_grads = _widened(grad), []
     for index, part in enumerate(_queries_and_keys(result, heads, size)):
         if rope:
-            _rotate(part, *rope, direction=-1)
+            _rotate(part, rope, direction=-1)
         if weights:
             x = _widened(_queries_and_keys(qkv, heads, size)[index])
             x_grad, _, weight_grad = _through_norm(part, x, weights[index], eps, offset)
@@ -97,9 +97,10 @@ def _queries_and_keys(qkv: Tensor, heads: int, size: int) -> tuple[Tensor, Tenso
     return by_head[:, :heads], by_head[:, heads : (by_head.shape[1] + heads) // 2]
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> None:
-    half = cos.shape[1] // 2
-    first, second, cos, sin = x[..., :half], x[..., half : 2 * half], cos[:, None, :half], sin[:, None, :half]
+def _rotate(x: Tensor, rope: list[Tensor], direction: int) -> None:
+    half = rope[0].shape[1] // 2
+    cos, sin = (table[:, None, :half] for table in rope)
+    first, second = x[..., :half], x[..., half : 2 * half]
     new_first = (first * cos).addcmul_(second, sin, value=-direction)
     second.mul_(cos).addcmul_(first, sin, value=direction)
     first.copy_(new_first)

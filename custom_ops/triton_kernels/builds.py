@@ -15,14 +15,18 @@ from triton.runtime import driver
 
 from .launching import OPTIONS
 
-_builders: ContextVar[ThreadPoolExecutor | None] = ContextVar("builders", default=None)
+Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
+"""A kernel, its arguments and its options."""
+
+_rehearsed: ContextVar[dict[tuple[Any, ...], Call] | None] = ContextVar("rehearsed", default=None)
 _pending: list[Future[None]] = []
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     """Run on the device of the first argument."""
-    if builders := _builders.get():
-        _pending.append(builders.submit(_build, kernel, arguments, options | OPTIONS))
+    if (calls := _rehearsed.get()) is not None:
+        kinds = (x.dtype if isinstance(x, torch.Tensor) else float if isinstance(x, float) else x for x in arguments)
+        calls[kernel.fn, *kinds] = kernel, arguments, options
         return
     if _pending:
         # A build that failed is tried again by its launch, which raises the error where it can be understood.
@@ -34,20 +38,25 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
 
 @contextlib.contextmanager
 def rehearsing() -> Iterator[None]:
-    """Inside, `launch` runs nothing and leaves its outputs unwritten. It starts the kernel's build, and returns."""
-    driver.active.get_current_target()  # Triton sets itself up on first use, without a lock.
-    builders = ThreadPoolExecutor(thread_name_prefix="drgrpo-build")
-    token = _builders.set(builders)
+    """Inside, `launch` runs nothing and leaves its outputs unwritten. At the end, its kernels' builds start."""
+    calls: dict[tuple[Any, ...], Call] = {}
+    token = _rehearsed.set(calls)
     try:
         yield
     finally:
-        _builders.reset(token)
-        builders.shutdown(wait=False)
+        _rehearsed.reset(token)
+    driver.active.get_current_target()  # Triton sets its driver up on first use, without a lock.
+    builders = ThreadPoolExecutor(thread_name_prefix="drgrpo-build")
+    for call in calls.values():
+        # The first build hashes all of Triton, which the others would each do again if they did not wait for it.
+        _pending.append(builders.submit(_build, *call, after=_pending[:1]))
+    builders.shutdown(wait=False)
 
 
-def _build(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+def _build(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any], after: list[Future[None]]) -> None:
     """Loads nothing onto the GPU, since another thread may be recording a CUDA graph."""
+    wait(after)
     with torch.cuda.device_of(arguments[0]):
-        built = kernel.warmup(*arguments, grid=(1,), **options)
+        built = kernel.warmup(*arguments, grid=(1,), **options, **OPTIONS)
     # Before Triton 3.7 each kernel has a launcher in C, which this leaves in the cache on disk.
     driver.active.launcher_cls(built.src, built.metadata)

@@ -50,7 +50,7 @@ def _row(tiles: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
 def _key_runs(
     tile: tl.tuple, HELD: tl.constexpr, STREAMED: tl.constexpr, WINDOW: tl.constexpr, MASKED: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The keys that need a mask, or those that don't: a start and a count of turns in the prefix, and in the segment."""
+    """The keys that need a mask, or those that don't: a start and a count of turns in the prefix, then the segment."""
     first, start, stop, prefix_start, prefix_stop = tile
     prefix_turns, own_turns = (prefix_stop - prefix_start) // STREAMED, (first - start) // STREAMED
     if MASKED:
@@ -289,7 +289,7 @@ def attend_backward(
     _launch(query_grad_kernel, plan.query_grad, heads, plan.tilings.query_grad, for_queries, shared)
 
     held, width = plan.tilings.key_grad.held, 2 * kv_heads * size
-    pieces = logsumexp.new_empty((plan.key_grad.shape[0] * held, width))
+    pieces = logsumexp.new_empty((plan.slots * held, width))
     for_keys = qkv, qkv_grad, grad, statistics, pieces, plan.positions
     _launch(key_grad_kernel, plan.key_grad, kv_heads, plan.tilings.key_grad, for_keys, shared)
     constants = heads * size, width, held, 1 << (width - 1).bit_length()

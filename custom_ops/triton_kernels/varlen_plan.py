@@ -9,7 +9,7 @@ from torch import Tensor
 
 # A tile of keys is split between programs if it has more than this share of all the work on keys. Every completion
 # of a group reads its prompt, so a prompt's tile would otherwise still be running long after the others.
-LARGEST_SHARE = 1 / 512
+LARGEST_SHARE = 1 / 256
 # But no piece is cut shorter than this many queries, since each piece writes its sums to memory.
 SHORTEST_PIECE = 256
 
@@ -50,11 +50,12 @@ class Plan(NamedTuple):
     """A tile's first query, its segment's start and stop, and its prefix's start and stop."""
     query_grad: Tensor
     key_grad: Tensor
-    """A tile's start and stop, those of the queries of one piece of its work, and a slot for that piece's sums or -1."""
+    """A tile's start and stop, those of the queries of one piece of its work, and a slot for its sums or -1."""
     splits: Tensor
     """For each tile in several pieces: its start and stop, those of its slots, and 0."""
     positions: Tensor
     """Each token's place in its sequence."""
+    slots: int
 
 
 def plan_for(segments: Tensor, kv_heads: int, size: int, window: int, device: torch.device) -> Plan:
@@ -88,7 +89,7 @@ def _plan(segments: bytes, kv_heads: int, size: int, window: int, device: torch.
         joined = joined.pin_memory().to(device, non_blocking=True)
     *flat_tables, positions = joined.split([part.size for part in parts])
     forward, query_grad, key_grad, splits = (table.view(len(table) // 5, 5) for table in flat_tables)
-    return Plan(tilings, forward, query_grad, key_grad, splits, positions)
+    return Plan(tilings, forward, query_grad, key_grad, splits, positions, slots=int((tables[2][:, 4] >= 0).sum()))
 
 
 def _query_tiles(bounds: np.ndarray, held: int) -> np.ndarray:
@@ -116,9 +117,11 @@ def _key_tiles(
         key_starts[tiles] + turns[tiles] * edge // counts[tiles] * tiling.streamed for edge in (pieces, pieces + 1)
     )
     last = np.minimum(last, query_stops[tiles])
-    slots = np.where(counts[tiles] > 1, np.arange(len(tiles)), -1)
+    slot_counts = np.where(counts > 1, counts, 0)
+    slot_starts = slot_counts.cumsum() - slot_counts
+    slots = np.where(counts[tiles] > 1, slot_starts[tiles] + pieces, -1)
     work = np.column_stack([key_starts[tiles], key_stops[tiles], first, last, slots])
-    splits = np.column_stack([key_starts, key_stops, counts.cumsum() - counts, counts.cumsum(), 0 * counts])
+    splits = np.column_stack([key_starts, key_stops, slot_starts, slot_starts + slot_counts, 0 * counts])
     return [work[np.argsort(first - last, kind="stable")], splits[counts > 1]]
 
 

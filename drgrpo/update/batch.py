@@ -70,7 +70,8 @@ class Batch:
 
     @property
     def opens_group(self) -> np.ndarray:
-        return np.diff(self.rows["group"], prepend=-1) != 0
+        groups = self.rows["group"]
+        return groups != np.concatenate(([-1], groups))[:-1]
 
     def for_each_target(self, values: Tensor) -> Tensor:
         """From a value a row, on the host."""

@@ -21,10 +21,12 @@ from .varlen import Attention, Layout
 
 Backward = Callable[[Tensor], Tensor]
 """From the result's gradient to the input's. It adds the weights' gradients to their sums, and may be called once."""
+HalfBackward = Callable[[Tensor], tuple[Tensor, Callable[[Tensor], None]]]
+"""From the result's gradient to the input's, and to a function of the input that adds the weights' gradients."""
 
 
 class Hooks:
-    """Whether a module, or one inside it, has gained a hook or has one that matters."""
+    """True while a module, or one inside it, has a hook that matters. Quick enough to ask at every pass."""
 
     def __init__(self, root: nn.Module) -> None:
         kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
@@ -87,8 +89,7 @@ class BlockEnd:
     def __init__(self, module: Any, norm: PlainNorm | None, sums: MasterOptimizer) -> None:
         self._product, self._norm = Product([module], sums), norm
 
-    def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Any]]]:
-        """Its backward pass gives the gradient of `x`, and a function of `x` that adds the weights' gradients."""
+    def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, HalfBackward]:
         product, norm = self._product, self._norm
         result, adapters = product.forward(x, None if norm else residual)
         unnormed = result if norm else None
@@ -108,7 +109,7 @@ class PlainLayer:
         self._kernels, self._sums, self._attention = kernels, sums, Attention.of(spec)
         self._attention_norm = PlainNorm(spec.attention_norm, kernels, sums)
         self._mlp_norm = PlainNorm(spec.mlp_norm, kernels, sums)
-        post_norms = [PlainNorm(norm, kernels, sums) for norm in spec.post_norms] or [None, None]
+        post_norms = [PlainNorm(norm, kernels, sums) for norm in spec.post_norms] or (None, None)
         self._qkv, self._gate_up = Product(spec.qkv, sums), [Product([module], sums) for module in spec.gate_up]
         self._output, self._down = BlockEnd(spec.output, post_norms[0], sums), BlockEnd(spec.down, post_norms[1], sums)
         self._activation = ACTIVATIONS[type(spec.activation)]

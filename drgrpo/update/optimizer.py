@@ -71,7 +71,7 @@ class MasterOptimizer:
 
     def add_product(self, weight: Tensor, grad: Tensor, x: Tensor, scaling: float = 1) -> None:
         """Add the gradient of `weight` in `scaling * x @ weight.T`, given the result's. A frozen weight gets none."""
-        if (total := self._gradients.get(weight)) is not None:
+        if weight.requires_grad and (total := self._gradients.get(weight)) is not None:
             # A sum that is sure to be 0 need not be read. Autograd adds to a float32 weight's without a word.
             is_zero = not self._is_float32 and weight not in self._nonzero
             add_product(total, grad.t(), x, alpha=scaling, beta=0 if is_zero else 1)
@@ -79,7 +79,7 @@ class MasterOptimizer:
 
     def add_rows(self, weight: Tensor, partial_sums: Tensor) -> None:
         """Add a gradient that is given as rows to be summed. A frozen weight gets none."""
-        if (total := self.gradient_of(weight)) is not None:
+        if weight.requires_grad and (total := self.gradient_of(weight)) is not None:
             total.add_(partial_sums.sum(0))
 
     def state_of(self, name: str) -> dict[str, Tensor]:

@@ -70,12 +70,12 @@ class Product:
     def add_gradients(self, grad: Tensor, x: Tensor, adapters: list[Adapter], low_grads: list[Tensor]) -> None:
         """Those of the weights that train."""
         for index, weight in enumerate(self._weights):
-            if weight.requires_grad:
+            if weight.requires_grad:  # Spares a frozen one the view.
                 self._sums.add_product(weight, self._columns(grad, index), x)
         if any(bias.requires_grad for bias in self._biases):
             column_sums = grad.sum(0, dtype=torch.float32)
             for bias, (start, stop) in zip(self._biases, self._spans, strict=True):
-                if (total := self._sums.gradient_of(bias)) is not None:
+                if bias.requires_grad and (total := self._sums.gradient_of(bias)) is not None:
                     total.add_(column_sums[start:stop])
         for (index, a, b, scaling, low), low_grad in zip(adapters, low_grads, strict=True):
             self._sums.add_product(a, low_grad, x, scaling)

@@ -1,4 +1,4 @@
-"""Calls of the update's ops, for the tests of their results, of their registration, of their builds and of their memory."""
+"""Calls of the update's ops, for the tests of their results, registration, builds and use of memory."""
 
 import torch
 

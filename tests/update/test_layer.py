@@ -100,7 +100,7 @@ def test_a_layers_activations_are_freed_as_soon_as_they_can_be(monkeypatch, chec
     updater = make_updater(small_model(num_hidden_layers=6), gradient_checkpointing=checkpointing)
     gc.disable()
     try:
-        saved_batch(small_model()).step(updater)
+        saved_batch(small_model(num_hidden_layers=6)).step(updater)
     finally:
         gc.enable()
     # Of its five products' results, a layer keeps gate, up and two hidden states, or with checkpointing one.
@@ -126,7 +126,7 @@ def test_the_kernels_give_those_gradients_and_a_rehearsal_asks_for_each_build(mo
 
     rehearsed, launched, run = set(), set(), InterpretedFunction.run
     monkeypatch.setattr(InterpretedFunction, "run", run_and_note)
-    monkeypatch.setattr(builds, "_build", lambda kernel, arguments, _: rehearsed.add(build_of(kernel, arguments)))
+    monkeypatch.setattr(builds, "_build", lambda kernel, given, _, after: rehearsed.add(build_of(kernel, given)))
     monkeypatch.setattr(builds, "driver", mock.Mock())
     monkeypatch.setattr(backends, "triton_or_torch", lambda _: "triton")
     monkeypatch.setattr("drgrpo.update.updater.has_kernels", lambda _: True)
