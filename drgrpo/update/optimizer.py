@@ -1,6 +1,7 @@
 """AdamW on float32 master weights, behind working weights of any precision."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -52,14 +53,18 @@ class MasterOptimizer:
                 world.broadcast(master.detach())
         self.publish()
 
-        # One buffer, so that one call clears it and one sums it over the ranks.
-        padded = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes.values()]
-        self._buffer = next(iter(self.weights.values())).new_zeros(sum(padded), dtype=torch.float32)
+        # One buffer, so that one call clears it and one sums it over the ranks. Vectors come first, so that the weights
+        # of q, k and v are neighbours, and so are their biases.
+        self._starts, length = dict[Tensor, int](), 0
+        for trained in sorted(self.weights.values(), key=Tensor.dim):
+            self._starts[trained] = length
+            length += -(-trained.numel() // _ALIGNMENT) * _ALIGNMENT
+        self._buffer = next(iter(self.weights.values())).new_zeros(length, dtype=torch.float32)
         self._gradients = {
-            weight: piece[: weight.numel()].view(weight.shape)
-            for weight, piece in zip(self.weights.values(), self._buffer.split(padded), strict=True)
+            x: self._buffer.narrow(0, self._starts[x], x.numel()).view(x.shape) for x in self.weights.values()
         }
         self._nonzero: set[Tensor] = set()
+        self._joined: set[Tensor] = set()
 
         copies = {} if self._is_float32 else {master: self.weights[name] for name, master in self.masters.items()}
         self.adamw = AdamW(list(self.masters.values()), copies, config)
@@ -68,6 +73,16 @@ class MasterOptimizer:
         """The float32 sum that a working weight's gradient is added to, or None if it is frozen."""
         self._nonzero.add(weight)
         return self._gradients.get(weight)
+
+    def joint_gradient_of(self, weights: Sequence[Tensor]) -> Tensor | None:
+        """Their sums joined along the first dimension, to add to at any step. None if they are not neighbours."""
+        if len(weights) < 2 or any(weight not in self._starts for weight in weights):
+            return None
+        if any(self._starts[a] + a.numel() != self._starts[b] for a, b in itertools.pairwise(weights)):
+            return None
+        self._joined.update(weights)
+        start, length = self._starts[weights[0]], sum(weight.numel() for weight in weights)
+        return self._buffer.narrow(0, start, length).view(-1, *weights[0].shape[1:])
 
     def add_product(self, weight: Tensor, grad: Tensor, x: Tensor, scaling: float = 1) -> None:
         """Add the gradient of `weight` in `scaling * x @ weight.T`, given the result's. A frozen weight gets none."""
@@ -80,7 +95,7 @@ class MasterOptimizer:
     def add_rows(self, weight: Tensor, partial_sums: Tensor) -> None:
         """Add a gradient that is given as rows to be summed. A frozen weight gets none."""
         if weight.requires_grad and (total := self.gradient_of(weight)) is not None:
-            total.add_(partial_sums.sum(0))
+            total.add_(partial_sums.sum(0, dtype=torch.float32))
 
     def state_of(self, name: str) -> dict[str, Tensor]:
         """AdamW's step and moments for a master. Empty if another rank holds them."""
@@ -88,7 +103,7 @@ class MasterOptimizer:
 
     def zero_gradients(self) -> None:
         self._buffer.zero_()  # The GPU does this while the host is still packing the first micro-batch.
-        self._nonzero.clear()
+        self._nonzero = set(self._joined)
         for weight, total in self._gradients.items():
             # Autograd adds to a float32 weight's sum by itself.
             weight.grad = total if self._is_float32 else None

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from custom_ops.accumulate import add_product
+
 from .optimizer import MasterOptimizer
 
 
@@ -33,6 +35,7 @@ class Product:
         self._sums, self._weights = sums, [base.weight for base in bases]
         self._biases = [base.bias for base in bases if base.bias is not None]
         self._spans = list(itertools.pairwise([0, *itertools.accumulate(map(len, self._weights))]))
+        self._weight_sum, self._bias_sum = map(sums.joint_gradient_of, (self._weights, self._biases))
         self._adapted = [
             (index, module, {name: (a.weight, module.lora_B[name].weight) for name, a in module.lora_A.items()})
             for index, module in enumerate(modules)
@@ -69,14 +72,18 @@ class Product:
 
     def add_gradients(self, grad: Tensor, x: Tensor, adapters: list[Adapter], low_grads: list[Tensor]) -> None:
         """Those of the weights that train."""
-        for index, weight in enumerate(self._weights):
-            if weight.requires_grad:  # Spares a frozen one the view.
-                self._sums.add_product(weight, self._columns(grad, index), x)
-        if any(bias.requires_grad for bias in self._biases):
-            column_sums = grad.sum(0, dtype=torch.float32)
-            for bias, (start, stop) in zip(self._biases, self._spans, strict=True):
-                if bias.requires_grad and (total := self._sums.gradient_of(bias)) is not None:
-                    total.add_(column_sums[start:stop])
+        if self._weight_sum is not None and all(weight.requires_grad for weight in self._weights):
+            add_product(self._weight_sum, grad.t(), x)
+        else:
+            for index, weight in enumerate(self._weights):
+                if weight.requires_grad:
+                    self._sums.add_product(weight, self._columns(grad, index), x)
+        if self._bias_sum is not None and all(bias.requires_grad for bias in self._biases):
+            self._bias_sum.add_(grad.sum(0, dtype=torch.float32))
+        else:
+            for index, bias in enumerate(self._biases):
+                if bias.requires_grad:
+                    self._sums.add_rows(bias, self._columns(grad, index))
         for (index, a, b, scaling, low), low_grad in zip(adapters, low_grads, strict=True):
             self._sums.add_product(a, low_grad, x, scaling)
             self._sums.add_product(b, self._columns(grad, index), low, scaling)

@@ -63,7 +63,7 @@ def test_kernels_agree_with_their_references(calls, options, dtype):
         for each in zip(found, plain, exact, strict=True):
             if name.startswith("varlen") and dtype != torch.float32:
                 # As in FlashAttention, the softmax's weights are rounded too.
-                assert (each[0] - each[2]).norm() <= torch.finfo(dtype).eps * each[2].double().norm()
+                assert (each[0] - each[2]).double().norm() <= torch.finfo(dtype).eps * each[2].double().norm()
             else:
                 assert_within_twice(*each)
 

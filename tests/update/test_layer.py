@@ -64,6 +64,17 @@ def test_every_bias_and_any_frozen_weight(stock_layers):
     assert not stock_layers
 
 
+@pytest.mark.parametrize(("head_size", "is_joint"), [(64, True), (6, False)])
+def test_q_k_and_v_share_one_sum_where_theirs_are_neighbours(head_size, is_joint):
+    model = small_model(head_dim=head_size, hidden_size=20)
+    updater = make_updater(copy.deepcopy(model), micro_batch_tokens=20)
+    attention = updater.model.model.layers[0].self_attn
+    for kind in ("weight", "bias"):
+        weights = [attention.get_parameter(f"{name}_proj.{kind}") for name in "qkv"]
+        assert (updater.optimizer.joint_gradient_of(weights) is not None) == is_joint
+    assert_gradients_are_autograds(updater, model)
+
+
 def test_only_the_layer_that_is_not_plain_is_left_to_transformers(stock_layers):
     model = adapted(small_model(num_hidden_layers=3), target_modules=["up_proj"], layers_to_transform=1, use_dora=True)
     for name, weight in model.named_parameters():
