@@ -23,7 +23,7 @@ def adamw_step(
     eps: float,
     decay: float,
 ) -> None:
-    """One step on `grads / divisor`, or none if `skip` is 1. Plain PyTorch leaves those quotients in `grads`.
+    """Divides `grads` by `divisor` and takes one step on them, or does nothing if `skip` is 1.
 
     masters, grads, means, squares: float32 and contiguous, with one shape at each place of the lists.
     steps: a float32 count for each master, which includes this step.

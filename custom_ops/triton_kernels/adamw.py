@@ -1,6 +1,7 @@
 """`adamw_step` for all the tensors in one launch, which finds them through a table of their addresses.
 
-A program takes 2,048 values of one tensor. Memory bounds it: 16 bytes are read for a value, and 14 written.
+A program takes 2,048 values of one tensor. Memory bounds it: 16 bytes are read for a value, and 14 written, or 18
+if the gradient is clipped.
 """
 
 import functools
@@ -41,6 +42,8 @@ def _apply(row: tl.tensor, places: tl.tensor, inside: tl.tensor, factors: tl.tup
     mean += rest1 * (grad - mean)
     square += rest2 * (grad * grad - square)
     master -= shrink * master + step_size * mean / (tl.sqrt_rn(square) * inverse_root + eps)
+    if inverse_divisor != 1:
+        tl.store(grads, grad, inside)
     tl.store(masters, master, inside)
     tl.store(means, mean, inside)
     tl.store(squares, square, inside)

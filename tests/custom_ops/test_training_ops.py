@@ -86,8 +86,7 @@ def test_the_adamw_kernel_takes_pytorchs_step(options):
     ((name, arguments),) = cases.adamw_calls(cases.drawing(dtype, KERNEL_DEVICE), **options)
     found, expected = (results(name, arguments, backend) for backend in ("triton", "torch"))
     assert found[0].equal(arguments[0][0]) == ("skip" in options)
-    # Only PyTorch divides the gradients in place.
-    torch.testing.assert_close(found[:3] + found[6:], expected[:3] + expected[6:])
+    torch.testing.assert_close(found, expected)
 
 
 def autograd_of(function, grad, *inputs):
