@@ -5,6 +5,7 @@ import torch
 
 import custom_ops
 from tests.custom_ops import cases
+from tests.custom_ops.training_cases import OPS
 
 
 def arguments_for(device):
@@ -42,4 +43,4 @@ def test_opcheck(device, name):
 def test_no_op_is_left_out():
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("drgrpo::")}
     # Those of the update have tests of their own, with gradients.
-    assert {name for name in registered if "logprobs" not in name} == {f"drgrpo::{name}" for name in NAMES}
+    assert {name for name in registered if "logprobs" not in name} == {f"drgrpo::{name}" for name in (*NAMES, *OPS)}
