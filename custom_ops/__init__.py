@@ -1,6 +1,7 @@
 """The `drgrpo::` ops of `torch.library`. They serve the `drgrpo` package and are not public."""
 
 from .accumulate import accumulate
+from .adamw import adamw_step
 from .attention import decode_attention, paged_attention
 from .backends import SlowPathError, SlowPathWarning, has_kernels, leave_fast_path
 from .cute_kernels.workers import building_ahead
@@ -13,7 +14,9 @@ from .packed_conv import packed_conv, readers_of
 from .recurrent import causal_conv, gated_delta
 from .reference.attention import PAGE_SIZE, rotate
 from .reference.sampling import scramble
+from .rowwise import gated_activation, norm_rope, offset_rms_norm
 from .sampling import advance, sample
+from .varlen import varlen_attention
 
 __all__ = [
     "PAGE_SIZE",
@@ -21,17 +24,21 @@ __all__ = [
     "SlowPathError",
     "SlowPathWarning",
     "accumulate",
+    "adamw_step",
     "add_linear",
     "advance",
     "building_ahead",
     "causal_conv",
     "decode_attention",
     "delta_rule",
+    "gated_activation",
     "gated_delta",
     "gated_norm",
     "has_kernels",
     "leave_fast_path",
     "norm_linear",
+    "norm_rope",
+    "offset_rms_norm",
     "packed_conv",
     "paged_attention",
     "readers_of",
@@ -40,4 +47,5 @@ __all__ = [
     "sample",
     "scramble",
     "token_logprobs",
+    "varlen_attention",
 ]
