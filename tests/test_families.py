@@ -67,8 +67,10 @@ def test_an_adapter_of_the_text_model_alone_is_loaded_on_that(tmp_path):
         get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), lora),
         torch.tensor(PROMPTS[:1]),
     )
-    model.save_pretrained(tmp_path / "adapter")
-    assert load_model(str(tmp_path / "adapter"))(ids).logits.equal(model(ids).logits)
+    expected = model(ids).logits
+    make_trainer(model=model).save_model(tmp_path / "adapter")
+    assert not (tmp_path / "adapter" / "base").exists()
+    assert load_model(str(tmp_path / "adapter"))(ids).logits.equal(expected)
 
 
 def test_generate_runs_qwens_text_on_the_engine_beside_a_vision_tower(strict):

@@ -21,7 +21,7 @@ def why_not_plain(model: Any, total_length: int) -> str | None:
     model = causal_lm(model)
     if not family_of(model):
         return f"only {FAMILY_NAMES} are fused, and this is a {type(model).__name__}"
-    if reason := _refused_option(model):
+    if reason := undescribed_option(model):
         return reason
     modules = _text_modules(model)
     if len({x.device for module in modules.values() for x in module._parameters.values() if x is not None}) > 1:
@@ -40,12 +40,6 @@ def why_not_plain(model: Any, total_length: int) -> str | None:
 
 
 def undescribed_option(model: Any) -> str | None:
-    """What keeps a model of a known family from the packed update."""
-    family = family_of(model)
-    return "recurrent layers are not packed" if family and family.recurrence else _refused_option(model)
-
-
-def _refused_option(model: Any) -> str | None:
     """Of a model of a known family: one that acts outside its layers, or on their mask."""
     family, config = family_of(model), trunk_of(model).config
     assert family is not None

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -32,6 +33,8 @@ Kwargs = Mapping[str, Any]
 _ACCESS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 _PLACE = ("revision", "subfolder")
 _FOR_TOKENIZER = (*_ACCESS, *_PLACE, "trust_remote_code", "code_revision", "gguf_file")
+# Beside a vision tower, these are in `model.language_model`.
+_TEXT_MODELS_WEIGHT = re.compile(r"\.model\.(layers|embed_tokens|norm)\.")
 
 
 def load_config(name: str, kwargs: Kwargs | None = None) -> PretrainedConfig:
@@ -79,15 +82,15 @@ def load_model(name: str, kwargs: Kwargs | None = None) -> PreTrainedModel:
             raise ValueError("it has no adapter_model.safetensors")
         folder = Path(weights).parent
         # The names of its weights say whether it was trained on the text model alone.
-        is_text_only = any(".model.layers." in key for key in load_peft_weights(str(folder), device="cpu"))
+        is_text_only = any(map(_TEXT_MODELS_WEIGHT.search, load_peft_weights(str(folder), device="cpu")))
         return PeftModel.from_pretrained(_load_weights(*base, is_text_only), folder, is_trainable=True)
 
 
-def load_base(name: str, revision: str | None, kwargs: Kwargs) -> PreTrainedModel | None:
+def load_base(name: str, revision: str | None, kwargs: Kwargs, is_text_only: bool) -> PreTrainedModel | None:
     """The base of an adapter that names it so, if it is on this machine. Of `kwargs`, an adapter records none."""
     allowed = _only(("cache_dir", "trust_remote_code", "code_revision"), kwargs)
     with suppress(UsageError):
-        return _load_weights(*_source(name, allowed | {"revision": revision, "local_files_only": True}))
+        return _load_weights(*_source(name, allowed | {"revision": revision, "local_files_only": True}), is_text_only)
     return None
 
 

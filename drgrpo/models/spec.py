@@ -82,6 +82,11 @@ class LayerSpec(NamedTuple):
     """In the place of attention. `qkv` and `output` are then its products."""
 
     @property
+    def mixer(self) -> Any:
+        """The module through which a token reads those before it."""
+        return self.recurrence.module if self.recurrence else self.module.self_attn
+
+    @property
     def heads(self) -> tuple[int, int, int]:
         """Query heads, KV heads, and their size. From the modules, which a user may have changed."""
         if self.recurrence:

@@ -114,7 +114,7 @@ def _why_not_the_base(
     name: str, revision: str | None, kwargs: Kwargs, config: Any, weights: dict[str, Tensor], eos_ids: Sequence[int]
 ) -> str | None:
     """How the model that peft would load by this name differs from the one that the adapter was trained on."""
-    stored = load_base(name, revision, kwargs)
+    stored = load_base(name, revision, kwargs, is_text_only=config.get_text_config() is config)
     if stored is None:
         return "the model can't be loaded by its name alone"
     ours, theirs = (each.get_text_config().to_dict() for each in (config, stored.config))

@@ -1,6 +1,7 @@
 """A model's decoder layers, run over packed prompts and completions. The model itself is left as it is.
 
-A plain layer is run by `layer.py`. Any other is transformers' own, under autograd, with our attention put in.
+A plain layer is run by `layer.py`. Any other is transformers' own, under autograd, with our attention or
+recurrence put in.
 """
 
 import contextlib
@@ -25,6 +26,7 @@ from ..models.wrappers import causal_lm
 from ..utils.errors import UsageError
 from .layer import ByHand, Hooks, PlainLayer, PlainNorm, is_plain, is_plain_norm
 from .optimizer import MasterOptimizer
+from .recurrent import PackedRecurrence, RecurrentLayout, kept_values, why_not_recurred
 from .varlen import Attention, Layout, MaskedLayout, Segment, VarlenLayout, gather, runs, to_device, varying
 
 _ATTENTION_NAME = "drgrpo_packed"
@@ -53,8 +55,11 @@ def why_not_packable(model: Any) -> str | None:
         for adapter in getattr(model, "peft_config", {}).values()
     ):
         return "the adapter reads or extends the prompt"
-    if any("forward" in vars(module) for layer in spec.layers for module in (layer.module, layer.module.self_attn)):
+    if any("forward" in vars(module) for layer in spec.layers for module in (layer.module, layer.mixer)):
         return "another library has replaced the layers' forward"
+    for layer in spec.layers:
+        if layer.recurrence and (reason := why_not_recurred(layer.recurrence)):
+            return reason
     base = causal_lm(model)
     for module in (base, base.model, trunk_of(base), spec.embedding, spec.head, *(x.module for x in spec.layers)):
         if reason := why_intercepted(module, is_whole_model=module is base):
@@ -73,7 +78,7 @@ class PackedLayer:
     def plain(self) -> PlainLayer | None:
         return None if self._hooks else self._plain
 
-    def __call__(self, hidden: Tensor, rope: list[Tensor], layout: Layout, checkpointing: bool) -> Tensor:
+    def __call__(self, hidden: Tensor, rope: list[Tensor], layout: Any, checkpointing: bool) -> Tensor:
         trains = torch.is_grad_enabled()
         if plain := self.plain:
             if not trains:
@@ -89,12 +94,14 @@ class PackedLayer:
         (heads, kv_heads, size), mlp = self.spec.heads, self.spec.down.in_features
         norms = 2 + len(self.spec.post_norms)
         attention = (2 * heads + 4 * kv_heads if has_kernel else 8 * heads) * size
+        attention += 2 * heads * size * self.spec.has_output_gate
+        mixer = kept_values(self.spec.recurrence) if self.spec.recurrence else attention
         is_lean = self.plain or self._compiled
-        return attention + (2 * mlp + norms * hidden if is_lean else 4 * mlp + 5 * norms * hidden)
+        return mixer + (2 * mlp + norms * hidden if is_lean else 4 * mlp + 5 * norms * hidden)
 
 
 class PackedDecoder:
-    """The model between its embedding and its head. If `compiled`, every layer is transformers' own."""
+    """The model between its embedding and its head. If `compiled`, every layer of attention is transformers' own."""
 
     def __init__(self, model: Any, compiled: bool, checkpointing: bool, sums: MasterOptimizer) -> None:
         spec = describe(model)
@@ -102,7 +109,8 @@ class PackedDecoder:
         self._compiled, self._checkpointing = compiled, checkpointing
         self._ropes = [rope for rope in spec.ropes if rope]
         weight = self.head.weight
-        self._has_kernel = all(has_varlen_kernel(weight.device, weight.dtype, x.heads[2]) for x in spec.layers)
+        sizes = {layer.heads[2] for layer in spec.layers if not layer.recurrence}
+        self._has_kernel = all(has_varlen_kernel(weight.device, weight.dtype, size) for size in sizes)
         kernels = triton_or_reference("rowwise", weight.device)
 
         AttentionInterface.register(_ATTENTION_NAME, _attention)
@@ -110,8 +118,10 @@ class PackedDecoder:
         config._attn_implementation = _ATTENTION_NAME
         self.layers = []
         for layer in spec.layers:
-            plain = PlainLayer(layer, kernels, sums) if not compiled and is_plain(layer) else None
-            self.layers.append(PackedLayer(layer, _twin(layer, config), plain, compiled))
+            # fla-core keeps the compiler out of its kernels.
+            is_compiled = compiled and not layer.recurrence
+            plain = PlainLayer(layer, kernels, sums) if not is_compiled and is_plain(layer) else None
+            self.layers.append(PackedLayer(layer, _twin(layer, config), plain, is_compiled))
         self._norm, self._norm_hooks = spec.norm.module, Hooks(spec.norm.module)
         self._plain_norm = PlainNorm(spec.norm, kernels, sums) if not compiled and is_plain_norm(spec.norm) else None
         values = [layer.values_per_token(self.head.in_features, self._has_kernel) for layer in self.layers]
@@ -125,7 +135,9 @@ class PackedDecoder:
 
     def rehearse(self, trains: bool) -> None:
         """Take two tokens through one plain layer of each kind, and back if the model `trains`."""
-        kinds = {(x.spec.heads, x.spec.window, x.spec.rope, x.spec.down.in_features): x for x in self.layers if x.plain}
+        # A recurrence would really run, and fla-core would tune its kernels for these two tokens.
+        layers = [layer for layer in self.layers if layer.plain and not layer.spec.recurrence]
+        kinds = {(x.spec.heads, x.spec.window, x.spec.rope, x.spec.down.in_features): x for x in layers}
         if not kinds or not self._plain_norm or self._norm_hooks:
             return
         embedded = self.head.weight.new_zeros(2, self.head.in_features)
@@ -148,13 +160,16 @@ class PackedDecoder:
             layout = VarlenLayout(segments, triton_or_reference("varlen", device))
         else:
             layout = MaskedLayout(segments, device)
+        recurrence = next((layer.spec.recurrence for layer in layers if layer.spec.recurrence), None)
+        recurrent_layout = recurrence and RecurrentLayout(segments, recurrence, device)
         # Autograd does not see a plain layer's weights, and reaches its backward pass only through its input.
         if torch.is_grad_enabled() and not hidden.requires_grad:
             hidden = hidden.detach().requires_grad_().clone()
 
         with _compiler_settings() if self._compiled else contextlib.nullcontext():
             for layer in layers:
-                hidden = layer(hidden, tables[layer.spec.rope], layout, self._checkpointing)
+                own_layout = recurrent_layout if layer.spec.recurrence else layout
+                hidden = layer(hidden, tables[layer.spec.rope], own_layout, self._checkpointing)
             places = to_device(wanted, device)
             if self._plain_norm and not self._norm_hooks:
                 return gather(ByHand.apply(hidden, self._plain_norm.forward, False), places)
@@ -163,10 +178,13 @@ class PackedDecoder:
 
 def _twin(spec: LayerSpec, config: Any) -> Any:
     """A layer with the same weights and adapters, whose attention follows `config`."""
-    layer = spec.module
-    twin, attention = copy.copy(layer), copy.copy(layer.self_attn)
-    attention.config, attention.packed = config, Attention.of(spec)
-    twin._modules = layer._modules | {"self_attn": attention}
+    twin, mixer = (
+        copy.copy(spec.module),
+        PackedRecurrence(spec.recurrence) if spec.recurrence else copy.copy(spec.mixer),
+    )
+    if not spec.recurrence:
+        mixer.config, mixer.packed = config, Attention.of(spec)
+    twin._modules = {name: mixer if module is spec.mixer else module for name, module in twin._modules.items()}
     twin.gradient_checkpointing = False
     return twin
 

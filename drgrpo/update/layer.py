@@ -17,6 +17,7 @@ from ..models.checks import _why_not_stock
 from ..models.spec import ACTIVATIONS, LayerSpec, Norm
 from .optimizer import MasterOptimizer
 from .product import Product, base_of
+from .recurrent import PlainRecurrence
 from .varlen import Attention, Layout
 
 Backward = Callable[[Tensor], Tensor]
@@ -103,43 +104,79 @@ class BlockEnd:
         return norm(result).add_(residual) if norm else result, backward
 
 
+class PlainAttention:
+    """From the first product to the last one's input."""
+
+    def __init__(self, spec: LayerSpec, kernels: ModuleType, sums: MasterOptimizer) -> None:
+        self._kernels, self._sums, self._attention = kernels, sums, Attention.of(spec)
+        self._qk_weights = [norm.module.weight for norm in spec.qk_norms]
+        eps, offset = spec.qk_norms[0][1:] if spec.qk_norms else (0.0, 0.0)
+        self._head_settings = self._qk_weights, self._attention.heads, self._attention.size, eps, offset
+
+    def forward(self, qkv: Tensor, rope: list[Tensor], layout: Layout, keeps: bool) -> tuple[Tensor, Backward]:
+        kernels, has_norms = self._kernels, bool(self._qk_weights)
+        rotated = kernels.norm_rope(qkv, rope, *self._head_settings)
+        attended, attention_backward = layout.forward(rotated, self._attention, keeps)
+        # The norms' gradient needs their input. RoPE's alone does not.
+        kept = qkv if has_norms else rotated
+
+        def backward(grad: Tensor) -> Tensor:
+            rotated = kernels.norm_rope(kept, rope, *self._head_settings) if has_norms else kept
+            qkv_grad = attention_backward(grad, rotated)
+            partial_sums = kernels.norm_rope_backward(qkv_grad, kept, rope, *self._head_settings)
+            for weight, rows in zip(self._qk_weights, partial_sums, strict=True):
+                self._sums.add_rows(weight, rows)
+            return qkv_grad
+
+        return attended, backward
+
+
+class GatedAttention(PlainAttention):
+    """Each head of q is followed by a gate on that head's result."""
+
+    def forward(self, qkv: Tensor, rope: list[Tensor], layout: Layout, keeps: bool) -> tuple[Tensor, Backward]:
+        heads, size = self._attention[:2]
+        q_and_gate, kv = qkv.tensor_split([2 * heads * size], dim=1)
+        q, gate = q_and_gate.unflatten(1, (heads, 2, size)).unbind(2)
+        attended, attention_backward = super().forward(torch.cat((q.flatten(1), kv), dim=1), rope, layout, keeps)
+        gate = gate.sigmoid().flatten(1)
+        gated = attended * gate
+
+        def backward(grad: Tensor) -> Tensor:
+            q_grad, kv_grad = attention_backward(grad * gate).tensor_split([heads * size], dim=1)
+            by_head = [x.unflatten(1, (heads, size)) for x in (q_grad, grad * gated * (1 - gate))]
+            return torch.cat((torch.stack(by_head, dim=2).flatten(1), kv_grad), dim=1)
+
+        return gated, backward
+
+
 class PlainLayer:
     def __init__(self, spec: LayerSpec, kernels: ModuleType, sums: MasterOptimizer) -> None:
         """`kernels` is a back end of `custom_ops.rowwise`."""
-        self._kernels, self._sums, self._attention = kernels, sums, Attention.of(spec)
+        self._kernels, attention = kernels, GatedAttention if spec.has_output_gate else PlainAttention
+        self._mixer = PlainRecurrence(spec.recurrence, sums) if spec.recurrence else attention(spec, kernels, sums)
         self._attention_norm = PlainNorm(spec.attention_norm, kernels, sums)
         self._mlp_norm = PlainNorm(spec.mlp_norm, kernels, sums)
         post_norms = [PlainNorm(norm, kernels, sums) for norm in spec.post_norms] or (None, None)
         self._qkv, self._gate_up = Product(spec.qkv, sums), [Product([module], sums) for module in spec.gate_up]
         self._output, self._down = BlockEnd(spec.output, post_norms[0], sums), BlockEnd(spec.down, post_norms[1], sums)
         self._activation = ACTIVATIONS[type(spec.activation)]
-        self._qk_weights = [norm.module.weight for norm in spec.qk_norms]
-        eps, offset = spec.qk_norms[0][1:] if spec.qk_norms else (0.0, 0.0)
-        self._head_settings = self._qk_weights, self._attention.heads, self._attention.size, eps, offset
 
-    def forward(self, hidden: Tensor, rope: list[Tensor], layout: Layout, keeps: bool) -> tuple[Tensor, Backward]:
+    def forward(self, hidden: Tensor, rope: list[Tensor], layout: Any, keeps: bool) -> tuple[Tensor, Backward]:
         """The backward pass may be called only if `keeps`."""
-        hidden, attention_backward = self._attend(hidden, rope, layout, keeps)
+        hidden, mixer_backward = self._mix(hidden, rope, layout, keeps)
         hidden, mlp_backward = self._mlp(hidden)
-        return hidden, lambda grad: attention_backward(mlp_backward(grad))
+        return hidden, lambda grad: mixer_backward(mlp_backward(grad))
 
-    def _attend(self, hidden: Tensor, rope: list[Tensor], layout: Layout, keeps: bool) -> tuple[Tensor, Backward]:
-        kernels, has_norms = self._kernels, bool(self._qk_weights)
+    def _mix(self, hidden: Tensor, rope: list[Tensor], layout: Any, keeps: bool) -> tuple[Tensor, Backward]:
         qkv, adapters = self._qkv.forward(self._attention_norm(hidden))
-        rotated = kernels.norm_rope(qkv, rope, *self._head_settings)
-        attended, attention_backward = layout.forward(rotated, self._attention, keeps)
-        result, output_backward = self._output.forward(attended, hidden)
-        # The norms' gradient needs their input. RoPE's alone does not.
-        kept = qkv if has_norms else rotated
+        mixed, mixer_backward = self._mixer.forward(qkv, rope, layout, keeps)
+        result, output_backward = self._output.forward(mixed, hidden)
 
         def backward(grad: Tensor) -> Tensor:
-            attended_grad, add_output_gradients = output_backward(grad)
-            add_output_gradients(attended)
-            rotated = kernels.norm_rope(kept, rope, *self._head_settings) if has_norms else kept
-            qkv_grad = attention_backward(attended_grad, rotated)
-            partial_sums = kernels.norm_rope_backward(qkv_grad, kept, rope, *self._head_settings)
-            for weight, rows in zip(self._qk_weights, partial_sums, strict=True):
-                self._sums.add_rows(weight, rows)
+            mixed_grad, add_output_gradients = output_backward(grad)
+            add_output_gradients(mixed)
+            qkv_grad = mixer_backward(mixed_grad)
             normed_grad, low_grads = self._qkv.input_gradient(qkv_grad, adapters)
             hidden_grad, normed = self._attention_norm.backward(normed_grad, hidden, grad)
             self._qkv.add_gradients(qkv_grad, normed, adapters, low_grads)

@@ -7,7 +7,7 @@ import torch
 
 from custom_ops import SlowPathWarning, backends
 from drgrpo.update.head import has_plain_head
-from tests.models import FAMILIES
+from tests.models import FAMILIES, HYBRIDS
 from tests.update.helpers import (
     backward_by_hand,
     distance,
@@ -26,7 +26,7 @@ RATE, ADAM_EPSILON = 0.3, 1.0
 
 
 @pytest.mark.parametrize("implementation", ["fused", "stock"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS])
 def test_gradients_are_those_of_each_row_alone(family, implementation):
     batch = saved_batch(small_model(family), temperature=0.7)
     loss, _, expected = backward_by_hand(small_model(family), batch, temperature=0.7)
@@ -35,7 +35,7 @@ def test_gradients_are_those_of_each_row_alone(family, implementation):
     assert distance(gradients(updater), expected) < TOLERANCE["float32"]
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "qwen3_5_text"])
 def test_the_layout_for_the_attention_kernels_gives_the_same_gradients(family):
     with varlen_on_the_cpu():
         batch, updater = saved_batch(small_model(family)), make_updater(small_model(family))
@@ -135,7 +135,7 @@ def test_extra_padding_and_what_it_holds_change_nothing(implementation):
     ("family", "overrides", "reason"),
     [
         ("gpt2", {}, r"GPT2LMHeadModel, so the update runs on padded rows\."),
-        ("lfm2", {"layer_types": ["conv", "full_attention"], "head_dim": 8}, r"padded rows\."),
+        ("lfm2", {"conv_L_cache": 1}, r"conv_L_cache is 1.*padded rows\."),
         ("granite", {"logits_scaling": 1.0}, r"padded rows\."),
         ("granite", {"logits_scaling": 1.01}, "with whole logits"),
         ("cohere", {}, "with whole logits"),
