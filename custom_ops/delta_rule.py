@@ -1,7 +1,7 @@
 """The gated delta rule for training, under autograd. On a GPU the kernels are those of fla-core."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,18 +22,18 @@ class Bounds(NamedTuple):
     on_device: Tensor
 
 
-def delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, initial: Tensor | None, bounds: Bounds
-) -> tuple[Tensor, Tensor | None]:
-    """The rule of `gated_delta`, over each run of tokens. The result has the shape of `v`.
+def delta_rule(inputs: Sequence[Tensor], initial: Tensor | None, bounds: Bounds) -> tuple[Tensor, Tensor | None]:
+    """The rule of `gated_delta`, over each run of tokens. The result has the shape of v.
 
-    q, k: [tokens, key heads, key size]. v: [tokens, heads, value size]. log_decay, beta: [tokens, heads].
+    inputs: q and k [tokens, key heads, key size], v [tokens, heads, value size], and the decay's logarithm and beta
+        [tokens, heads].
     initial: float32 [runs, heads, key size, value size]. Without it the runs start from zeros, and their last states
         are returned too.
     """
+    q, k, v, log_decay, beta = inputs
     if kernel := _kernel_for(k):
         out, final = kernel(
-            *(x[None] for x in (q, k, v, log_decay, beta)),
+            *(x[None] for x in inputs),
             initial_state=initial,
             output_final_state=initial is None,
             use_qk_l2norm_in_kernel=True,

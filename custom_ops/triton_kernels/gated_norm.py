@@ -3,6 +3,8 @@
 Latency bounds it in decoding, and memory in training.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -88,7 +90,7 @@ def gated_norm_backward(
     return results[0], results[1], results[2].sum((0, 1))
 
 
-def _norm_tiling(x: Tensor) -> tuple[tuple[int, int], dict[str, int]]:
+def _norm_tiling(x: Tensor) -> tuple[tuple[int, int], dict[str, Any]]:
     tokens, heads, size = x.shape
     block = triton.next_power_of_2(size)
     together = min(max(1024 // block, 1), triton.next_power_of_2(heads))

@@ -6,6 +6,8 @@ token's gradient from those that read it, of which a prompt's last tokens have m
 Memory bounds all three: a token is read once a tap, but from L2 after the first.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -190,7 +192,7 @@ def _laid_out(
     return x, weight.T.contiguous(), None if bias is None else bias.contiguous(), sources.contiguous()
 
 
-def _sizes(weight: Tensor, gated: bool) -> dict[str, int]:
+def _sizes(weight: Tensor, gated: bool) -> dict[str, Any]:
     channels, taps = weight.shape
     taps_block = triton.next_power_of_2(taps)
     return {"CHANNELS": channels, "TAPS": taps, "GATED": gated, "BLOCK": _BLOCK, "TAPS_BLOCK": taps_block}

@@ -43,8 +43,8 @@ class Prefiller:
     def steps(self) -> dict[BatchShape, Callable[[], None]]:
         """What to record as `replays`, from the smallest batch to the largest."""
         return {
-            batch: functools.partial(self._decoder.prefill, *inputs, state_index=self._state_indices.get(batch))
-            for batch, inputs in self._inputs.items()
+            batch: functools.partial(self._decoder.prefill, tokens, pages, offsets, self._state_indices.get(batch))
+            for batch, (tokens, pages, offsets) in self._inputs.items()
         }
 
     def run(self, prefills: list[Prefill]) -> None:

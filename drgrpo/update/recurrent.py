@@ -76,11 +76,11 @@ def _delta_rule(qkv: Tensor, gates: Tensor, delta: DeltaRule, layout: RecurrentL
 
     sizes = [int(bounds.on_host[-1]) for bounds in (layout.prompts, layout.completions)]
     of_prompts, of_completions = zip(*(x.split(sizes) for x in inputs), strict=True)
-    out, states = ops.delta_rule(*of_prompts, initial=None, bounds=layout.prompts)
+    out, states = ops.delta_rule(of_prompts, None, layout.prompts)
     if states is None or not sizes[1]:
         return out
     initial = states.index_select(0, layout.prompt_of)
-    return torch.cat((out, ops.delta_rule(*of_completions, initial=initial, bounds=layout.completions)[0]))
+    return torch.cat((out, ops.delta_rule(of_completions, initial, layout.completions)[0]))
 
 
 def why_not_recurred(recurrence: Recurrence) -> str | None:

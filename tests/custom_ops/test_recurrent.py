@@ -126,7 +126,7 @@ def prompts_then_completions(rule):
 @prompts_then_completions
 def our_rule(*inputs):
     bounds = torch.tensor(inputs[-1])
-    return custom_ops.delta_rule(*inputs[:-1], custom_ops.Bounds(bounds, bounds.to(inputs[0].device)))
+    return custom_ops.delta_rule(inputs[:5], inputs[5], custom_ops.Bounds(bounds, bounds.to(inputs[0].device)))
 
 
 @prompts_then_completions
