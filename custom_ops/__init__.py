@@ -4,7 +4,7 @@ from .accumulate import accumulate
 from .adamw import adamw_step
 from .attention import decode_attention, paged_attention
 from .backends import SlowPathError, SlowPathWarning, has_kernels, leave_fast_path
-from .cute_kernels.workers import building_ahead
+from .building import building_ahead
 from .linear import add_linear, norm_linear
 from .logprob import token_logprobs
 from .norm import rms_norm

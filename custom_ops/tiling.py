@@ -16,7 +16,7 @@ Kind = Literal["normed", "gated", "added"]
 _COLUMNS, _SPLITS = (16, 32, 48, 64, 80, 96, 128, 160), (1, 2, 4, 8)
 _MOST_WEIGHT_ROWS, _MOST_INBOX_BYTES, _MOST_STAGES = 192, 70_000, 63
 # A longer ring gains nothing, and two blocks of the second size share a multiprocessor.
-_BLOCK_BYTES, _SMALL_BLOCK_BYTES = 190 << 10, 111 << 10
+_BLOCK_BYTES, _SMALL_BLOCK_BYTES = 200 << 10, 111 << 10
 # Past 128 rows, arithmetic bounds a large product, and cuBLAS does that better. Fusing SwiGLU makes up for more.
 _MOST_MULTIPLY_ADDS = {"normed": 1.3e9, "added": 1.3e9, "gated": 6.5e9}
 
@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
 @functools.cache
 def choose(kind: Kind, rows: int, columns: int, inner: int, processors: int) -> Tiling | None:
     """None where cuBLAS should run. A gated product's `columns` are those of its result."""
-    multiply_adds = rows * columns * inner * (2 if kind == "gated" else 1)
+    multiply_adds = math.ceil(rows / 128) * 128 * columns * inner * (2 if kind == "gated" else 1)
     if columns % 8 or rows > 512 or (rows > 128 and multiply_adds > _MOST_MULTIPLY_ADDS[kind]):
         return None
     # Every further height is more builds before a first rollout.

@@ -42,7 +42,7 @@ current: ContextVar[Workers | None] = ContextVar("workers", default=None)
 
 
 @contextlib.contextmanager
-def building_ahead() -> Iterator[None]:
+def building_in_workers() -> Iterator[None]:
     """In here, a CuteDSL kernel that is not built yet may be built instead of run. Its result is then garbage."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 0
     workers = Workers(min(cores, _MOST_WORKERS))

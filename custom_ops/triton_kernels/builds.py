@@ -1,7 +1,7 @@
-"""Starts the update's kernels, and builds them side by side before they are first needed.
+"""Starts Triton's kernels, and builds them side by side before they are first needed.
 
-One after another, their builds would hold up the first update. Most of a build is spent in LLVM, ptxas and the C
-compiler, none of which holds Python's lock, so threads can do it while the first rollout runs.
+One after another, their builds would hold up the first step. Most of a build is spent in LLVM, ptxas and the C
+compiler, none of which holds Python's lock, so threads can do it.
 """
 
 import contextlib
@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from triton.runtime import driver
 
-from .launching import OPTIONS
+# For every kernel. Triton's default is changing, and our speeds and error bounds are those of fused multiply-adds.
+OPTIONS = {"enable_fp_fusion": True}
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 """A kernel, its arguments and its options."""
@@ -25,8 +26,7 @@ _pending: list[Future[None]] = []
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     """Run on the device of the first argument."""
     if (calls := _rehearsed.get()) is not None:
-        kinds = (x.dtype if isinstance(x, torch.Tensor) else float if isinstance(x, float) else x for x in arguments)
-        calls[kernel.fn, *kinds] = kernel, arguments, options
+        calls.setdefault((kernel.fn, _kind(arguments), *options.items()), (kernel, arguments, options))
         return
     if _pending:
         # A build that failed is tried again by its launch, which raises the error where it can be understood.
@@ -51,6 +51,13 @@ def rehearsing() -> Iterator[None]:
         # The first build hashes all of Triton, which the others would each do again if they did not wait for it.
         _pending.append(builders.submit(_build, *call, after=_pending[:1]))
     builders.shutdown(wait=False)
+
+
+def _kind(x: Any) -> Any:
+    """Equal for arguments that one build serves."""
+    if isinstance(x, tuple):
+        return tuple(map(_kind, x))
+    return x.dtype if isinstance(x, torch.Tensor) else float if isinstance(x, float) else x
 
 
 def _build(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any], after: list[Future[None]]) -> None:

@@ -7,8 +7,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
-# For every kernel. Triton's default is changing, and our speeds and error bounds are those of fused multiply-adds.
-OPTIONS = {"enable_fp_fusion": True}
+from . import builds
 
 
 @triton.jit
@@ -22,5 +21,4 @@ def await_previous_kernel(DEPENDENT: tl.constexpr) -> None:
 def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **options: Any) -> None:
     """Run on the device of `first`, as a dependent launch from sm_90 on."""
     dependent = first.is_cuda and torch.cuda.get_device_capability(first.device) >= (9, 0)
-    with torch.cuda.device_of(first):
-        kernel[grid](first, *args, DEPENDENT=dependent, launch_pdl=dependent, **OPTIONS, **options)
+    builds.launch(kernel, grid, first, *args, DEPENDENT=dependent, launch_pdl=dependent, **options)

@@ -32,7 +32,7 @@ class Tilings(NamedTuple):
 # By the head's size, rounded up. Hopper has 227 KB of shared memory for a program, and some other cards have 99.
 HOPPER = {
     64: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
-    128: Tilings(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
+    128: Tilings(Tiling(64, 32, 4, 3), Tiling(64, 32, 4, 3), Tiling(64, 32, 4, 3)),
     256: Tilings(Tiling(64, 32, 4, 3), Tiling(64, 32, 4, 2), Tiling(32, 32, 8, 2)),
 }
 OTHERS = {
