@@ -46,7 +46,7 @@ def build_for_each_card():
     from triton.compiler import ASTSource
     from triton.runtime.jit import mangle_type
 
-    from custom_ops.triton_kernels.launching import OPTIONS
+    from custom_ops.triton_kernels.builds import OPTIONS
 
     built = []
 
