@@ -1,5 +1,7 @@
 """Recurrent layers' states, as rows share a prompt, pause, overrun a stop string and are set aside."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -55,6 +57,7 @@ def test_a_sequence_with_no_siblings_starts_again_after_a_stop_string():
 def test_recorded_steps_and_prefills_leave_other_rows_states_alone(family, options, monkeypatch):
     """A GPU's path, with steps in the place of their graphs: batches have idle rows, and prompts are padded."""
     monkeypatch.setattr(runner.ops, "has_kernels", lambda _: True)
+    monkeypatch.setattr(runner.ops, "building_ahead", contextlib.nullcontext)
     monkeypatch.setattr(cuda_graphs, "capture", lambda steps: steps)
     model, limits = tiny_model(family, **options), [3, 20, 9, 14, 1, 6, 20, 2, 11, 4]
     assert_scored_alike(model, PROMPTS, drgrpo.Engine(model).generate(PROMPTS, 2, limits, seed=0))
