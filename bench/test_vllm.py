@@ -35,8 +35,9 @@ TOGETHER = {
     *itertools.product((trl_vllm_steps, trainer_steps), (STANDARD, REAL)),
 }
 TARGETS = {"long_limit": 1.5, "Gemma-3-1B-64": 1.8, "SmolLM3-3B-64": 1.3, "Phi-4-mini-64": 1.3}
+TARGETS |= {"LFM2-1.2B-64": 1.8, "Qwen3.5-0.8B-64": 1.8}
 TARGETS |= {"long_prompts": 1.8, "Qwen3-4B-64": 1.4, "Qwen3-4B-256": 1.5, "Qwen3-8B-64": 1.2}
-STEP_TARGETS = {REAL: 7, STANDARD: 8.5, "Qwen3-1.7B": 4.2, "Qwen3-4B-lora": 3.5, "Gemma-3-1B": 3.5}
+STEP_TARGETS = {REAL: 7, STANDARD: 8.5, "Qwen3-1.7B": 4.2, "Qwen3-4B-lora": 3.5, "Gemma-3-1B": 3.5, "Qwen3.5-0.8B": 3.5}
 
 
 def report(figures, what, ratio, target):

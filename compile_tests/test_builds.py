@@ -66,7 +66,7 @@ def build_triton(arch):
     from triton.compiler import ASTSource
     from triton.runtime.jit import mangle_type
 
-    from custom_ops.triton_kernels.launching import OPTIONS
+    from custom_ops.triton_kernels.builds import OPTIONS
 
     def type_of(x):
         return tuple(map(type_of, x)) if isinstance(x, tuple) else mangle_type(x)

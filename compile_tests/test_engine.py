@@ -1,5 +1,6 @@
 """The engine's decode step, from the embedding to the decision to stop, is one graph of registered ops."""
 
+import contextlib
 from collections import Counter
 
 import torch
@@ -23,6 +24,7 @@ def test_the_step_compiles_whole_and_gives_the_same_rollout(device, monkeypatch)
     monkeypatch.setattr(Runner, "step", torch.compile(Runner.step, backend=counter, fullgraph=True))
     # On either device the engine takes a GPU's path, and calls the steps in the place of their graphs.
     monkeypatch.setattr(custom_ops, "has_kernels", lambda _: True)
+    monkeypatch.setattr(custom_ops, "building_ahead", contextlib.nullcontext)
     monkeypatch.setattr(cuda_graphs, "capture", lambda steps: steps)
     found = roll_out()
 

@@ -44,7 +44,7 @@ def build_kernels():
     from triton.compiler import ASTSource
 
     from custom_ops.triton_kernels import logprob as kernels
-    from custom_ops.triton_kernels.launching import OPTIONS
+    from custom_ops.triton_kernels.builds import OPTIONS
 
     def build(kernel, capability, logits, vocabulary):
         constants = {"VOCABULARY": vocabulary, "BLOCK": kernels.BLOCK}

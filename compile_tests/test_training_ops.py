@@ -33,7 +33,7 @@ def builder(arch, report):
     from triton.compiler import ASTSource, make_backend
     from triton.runtime.jit import create_function_from_signature
 
-    from custom_ops.triton_kernels.launching import OPTIONS
+    from custom_ops.triton_kernels.builds import OPTIONS
 
     target, seen = GPUTarget("cuda", arch, 32), set()
     backend = make_backend(target)

@@ -27,6 +27,8 @@ from .tiles import Places, tiles_of
 _COUNTERS = 1 << 18
 _first_counters = itertools.cycle(range(0, _COUNTERS, COUNTERS_PER_LAUNCH))
 
+Floats = list[Float32]
+
 
 class Token(NamedTuple):
     """Each row's new one."""
@@ -104,10 +106,10 @@ class Block:
         """Of this lane's row: the queries as MMA operands, one for every 16 dimensions; then k, v, cos and sin."""
         spec, token, row = self.spec, self.token, self.tiles.row
 
-        def load(tensor: cute.Tensor, *index: Int32) -> list[Float32]:
+        def load(tensor: cute.Tensor, *index: Int32) -> Floats:
             return rope.load_head(tensor, index, self.place, spec.head_size)
 
-        def normed(tensor: cute.Tensor, head: Int32, heads_before: Any) -> list[Float32]:
+        def normed(tensor: cute.Tensor, head: Int32, heads_before: Any) -> Floats:
             x = load(tensor, row, head)
             return x if token.gains is None else rope.normed(x, load(token.gains, heads_before + head), token.eps)
 
@@ -123,9 +125,9 @@ class Block:
         queries = [[upper[i], lower[i], upper[i + 1], lower[i + 1]] for i in range(0, len(upper), 2)]
         return queries, key, value, cos, sin
 
-    def store_token(self, at: Int64, key: list[Float32], value: list[Float32], *cos_and_sin: list[Float32]) -> None:
+    def store_token(self, at: Int64, key: Floats, value: Floats, cos: Floats, sin: Floats) -> None:
         dtype = self.token.k.element_type
-        rope.store_head(ptx.address(self.k_cache) + at, rope.rotate(key, *cos_and_sin, dtype))
+        rope.store_head(ptx.address(self.k_cache) + at, rope.rotate(key, cos, sin, dtype))
         rope.store_head(ptx.address(self.v_cache) + at, ptx.pack_all(value, dtype))
 
     @cute.jit

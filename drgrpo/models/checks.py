@@ -27,7 +27,7 @@ def why_not_plain(model: Any, total_length: int) -> str | None:
     if len({x.device for module in modules.values() for x in module._parameters.values() if x is not None}) > 1:
         return "its weights are on several devices"
     for name, module in modules.items():
-        if reason := _why_not_stock(module, name):
+        if reason := why_not_stock(module, name):
             return f"{name or 'the model'} {reason}"
     spec = describe(model)
     if total_length > spec.fixed_rope_length:
@@ -91,7 +91,7 @@ def _unusual_layer(spec: ModelSpec) -> str | None:
     return None
 
 
-def _why_not_stock(module: Any, name: str) -> str | None:
+def why_not_stock(module: Any, name: str) -> str | None:
     if reason := why_intercepted(module, is_whole_model=not name):
         return reason
     if any(p is not None and (type(p) is not nn.Parameter or p.is_meta) for p in module._parameters.values()):

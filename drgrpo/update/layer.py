@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..models.checks import _why_not_stock
+from ..models.checks import why_not_stock
 from ..models.spec import ACTIVATIONS, LayerSpec, Norm
 from .optimizer import MasterOptimizer
 from .product import Product, base_of
@@ -41,7 +41,7 @@ class Hooks:
 def is_stock(root: nn.Module) -> bool:
     """Whether nothing would be skipped by computing a module's result and gradient without calling it."""
     return not any(
-        _why_not_stock(module, name) or module._backward_hooks or module._backward_pre_hooks
+        why_not_stock(module, name) or module._backward_hooks or module._backward_pre_hooks
         for name, module in root.named_modules(prefix="layer")
     )
 
