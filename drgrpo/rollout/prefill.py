@@ -9,6 +9,7 @@ from torch import Tensor
 
 from custom_ops import PAGE_SIZE
 
+from ..utils import cuda_graphs
 from ..utils.transfers import upload
 from .capacity import Capacity
 from .decoder import Decoder, Past
@@ -18,6 +19,8 @@ from .states import EMPTY_STATE
 
 # So these get a CUDA graph: prompts up to each length, in batches of each number of tokens.
 _LENGTHS, _TOKENS = (128, 256, 512), (1024, 2048, PREFILL_TOKENS)
+# So do extensions up to each of these lengths. Most runs have none, so their graphs are recorded on first use.
+_EXTENSION_LENGTHS = (32, 64, *_LENGTHS)
 # States are copied through a temporary one, which this many keep small.
 _COPIES = 64
 
@@ -35,6 +38,7 @@ class Prefiller:
             for length in _LENGTHS
             if length <= len(decoder.rope) and tokens <= max(2 * capacity.pages * PAGE_SIZE, _TOKENS[0])
         }
+        self._extension_graphs: dict[tuple[int, ...], tuple[list[Tensor], cuda_graphs.Work]] = {}
         self._has_states = capacity.states > 0
         self._state_indices = {
             batch: torch.full(batch[:1], EMPTY_STATE, device=self._device) for batch in self._inputs if self._has_states
@@ -85,16 +89,46 @@ class Prefiller:
 
     def _run_extensions(self, extensions: list[Prefill]) -> None:
         while extensions:
-            longest, widest = len(extensions[0].tokens), max(len(extension.pages) for extension in extensions)
+            length, width = len(extensions[0].tokens), max(len(extension.pages) for extension in extensions)
+            count = min(2 * PREFILL_TOKENS // length, len(extensions))
+            if has_graph := bool(self.replays) and length <= _EXTENSION_LENGTHS[-1]:
+                length = next(padded for padded in _EXTENSION_LENGTHS if padded >= length)
+                count = next((tokens for tokens in _TOKENS if tokens >= count * length), _TOKENS[-1]) // length
+                step = 1 << max(width.bit_length() - 2, 3)
+                width = -(-width // step) * step
             # Each reads a copy of its pages, so those are bounded too.
-            count = max(min(2 * PREFILL_TOKENS // longest, 8 * PREFILL_TOKENS // (widest * PAGE_SIZE)), 1)
-            batch, extensions = extensions[:count], extensions[count:]
-            table = [np.pad(x.pages, (0, widest - len(x.pages)), constant_values=SPARE_PAGE) for x in batch]
-            # Padding repeats the last position, so that it sees no slot that is not written.
-            positions = [x.start + np.arange(longest).clip(max=len(x.tokens) - 1) for x in batch]
-            past = Past(*(upload(np.array(x), self._device) for x in (table, [x.first_slot for x in batch], positions)))
-            tokens, pages, offsets = upload(_packed(batch, (len(batch), longest)), self._device)
-            self._decoder.prefill(tokens, pages, offsets, self._state_index(batch), past)
+            count = max(min(count, 8 * PREFILL_TOKENS // (width * PAGE_SIZE)), 1)
+            arrays = _extension_inputs(extensions[:count], (count, length), width)
+            inputs, extensions = [upload(x, self._device) for x in arrays], extensions[count:]
+            if graph := self._extension_graphs.get((count, length, width)):
+                torch._foreach_copy_(graph[0], inputs)
+                graph[1]()
+                continue
+            self._extend(*inputs)
+            if has_graph:
+                replay = self._pool.record(functools.partial(self._extend, *inputs))
+                self._extension_graphs[count, length, width] = inputs, replay
+
+    def _extend(self, packed: Tensor, state_index: Tensor, *past: Tensor) -> None:
+        tokens, pages, offsets = packed
+        self._decoder.prefill(tokens, pages, offsets, state_index if self._has_states else None, Past(*past))
+
+    @functools.cached_property
+    def _pool(self) -> cuda_graphs.Pool:
+        return cuda_graphs.Pool()
+
+
+def _extension_inputs(extensions: list[Prefill], batch: BatchShape, width: int) -> list[np.ndarray]:
+    """The packed tokens, each row's state, and the fields of `Past`. A spare row reads and writes the spare page."""
+    count, length = batch
+    states, table = np.full(count, EMPTY_STATE), np.full((count, width), SPARE_PAGE)
+    first_slots, positions = np.zeros(count, np.int64), np.zeros(batch, np.int64)
+    for row, extension in enumerate(extensions):
+        states[row], first_slots[row] = extension.state, extension.first_slot
+        table[row, : len(extension.pages)] = extension.pages
+        # Padding repeats the last position, so that it sees no slot that is not written.
+        positions[row] = extension.start + np.arange(length).clip(max=len(extension.tokens) - 1)
+    return [_packed(extensions, batch), states, table, first_slots, positions]
 
 
 def _packed(prefills: list[Prefill], batch: BatchShape) -> np.ndarray:

@@ -1,8 +1,10 @@
 """Work that is added, paused, extended, set aside and dropped while the engine runs."""
 
+import contextlib
 import threading
 import weakref
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from drgrpo.rollout import StockEngine, prefill, runner, stock
 from drgrpo.rollout.capacity import Capacity
 from drgrpo.rollout.scheduler import Scheduler
 from drgrpo.rollout.sequence import StringStops
+from drgrpo.utils import cuda_graphs
 from tests.models import FAMILIES, HYBRIDS, tiny_model
 from tests.rollout.test_engine import PROMPTS, Letters
 
@@ -83,6 +86,23 @@ def test_turns_on_a_kept_cache_equal_a_stock_forward_pass_and_nothing_is_prefill
     given = sum(len(each.completion) - each.length for each in trajectories)
     assert given > 200
     assert sum(len(each.tokens) for each in prefilled) == sum(len(prompt) - 1 for prompt in PROMPTS) + given
+
+
+@pytest.mark.parametrize("family", ["mistral", "lfm2"])
+def test_extensions_replay_a_few_padded_shapes(family, monkeypatch):
+    recorded, replayed = [], []
+
+    def record(step):
+        recorded.append(step)
+        return lambda: replayed.append(step) or step()
+
+    monkeypatch.setattr(runner.ops, "has_kernels", lambda _: True)
+    monkeypatch.setattr(runner.ops, "building_ahead", contextlib.nullcontext)
+    monkeypatch.setattr(cuda_graphs, "capture", lambda steps: steps)
+    monkeypatch.setattr(cuda_graphs, "Pool", lambda: SimpleNamespace(record=record))
+    model = tiny_model(family)
+    assert errors_against_stock(model, converse(drgrpo.Engine(model))).max() < 1e-4
+    assert 0 < len(recorded) <= 3 < len(replayed)
 
 
 def test_turns_in_bfloat16_are_within_twice_the_error_of_transformers(device):
