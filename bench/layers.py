@@ -1,4 +1,4 @@
-"""A model's decode layers alone, in a CUDA graph: the setting in which products are held against cuBLAS.
+"""A model's decode layers alone, in a CUDA graph: the setting in which products are tuned and held against cuBLAS.
 
 Rows are halfway through the standard workload. There are enough layers that L2 does not hold their weights.
 """

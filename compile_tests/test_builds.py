@@ -96,7 +96,6 @@ def test_workers_fill_the_cache_on_disk(tmp_path, monkeypatch):
     from custom_ops.cute_kernels.linear import Linear, Spec
 
     monkeypatch.setenv("DRGRPO_CACHE_DIR", str(tmp_path))
-    monkeypatch.setenv("CUTE_DSL_ARCH", "sm_90a")
     builders, matrix = Workers(2), (BF16, 2)
     for columns in (8, 16, 8, 24, 32, 40):
         builders.add((Linear, Spec(8, columns, 1, False, False), (matrix, matrix, None, matrix, float, int), 90))

@@ -1,17 +1,23 @@
-"""How the CuteDSL product divides a shape among blocks, or that cuBLAS is faster. A rule, so every process agrees.
+"""How the CuteDSL product divides a shape among blocks, or that cuBLAS is faster.
 
-Its constants were fitted to timings of whole layers, since neighbouring kernels overlap and compete for shared memory.
-`bench/test_products.py` holds the rule against cuBLAS, also on shapes that it was not fitted to.
+A rule serves any shape on any card. Its constants were fitted to timings of whole layers. Neighbouring kernels overlap
+and compete for shared memory, which no rule predicts, so for a few small models a search has found tilings that are up
+to a tenth faster. `python -m bench.tune_products` writes those to `tilings.json`.
 """
 
 import functools
 import itertools
+import json
 import math
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from .cute_kernels.linear_spec import CHUNK, Spec
 
 Kind = Literal["normed", "gated", "added"]
+TABLE_PATH = Path(__file__).with_name("tilings.json")
+# The H100 SXM and the H200.
+MEASURED_PROCESSORS = 132
 
 _COLUMNS, _SPLITS = (16, 32, 48, 64, 80, 96, 128, 160), (1, 2, 4, 8)
 _MOST_WEIGHT_ROWS, _MOST_INBOX_BYTES, _MOST_STAGES = 192, 70_000, 63
@@ -28,16 +34,38 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
+def table() -> dict[str, dict[str, list[int] | None]]:
+    """By product, and then by the most rows that an entry serves, in rising order: a tile, and its stages."""
+    return json.loads(TABLE_PATH.read_text())
+
+
+def name(kind: Kind, columns: int, inner: int) -> str:
+    return f"{kind} {columns}x{inner}"
+
+
+@functools.cache
 def choose(kind: Kind, rows: int, columns: int, inner: int, processors: int) -> Tiling | None:
     """None where cuBLAS should run. A gated product's `columns` are those of its result."""
+    entries = table().get(name(kind, columns, inner), {}) if processors == MEASURED_PROCESSORS else {}
+    if entry := next((entry for most_rows, entry in entries.items() if rows <= int(most_rows)), None):
+        return Tiling(_spec(kind, *entry[:3]), entry[3])
     multiply_adds = math.ceil(rows / 128) * 128 * columns * inner * (2 if kind == "gated" else 1)
     if columns % 8 or rows > 512 or (rows > 128 and multiply_adds > _MOST_MULTIPLY_ADDS[kind]):
         return None
+    return ranked(kind, rows, columns, inner, processors)[0]
+
+
+def ranked(kind: Kind, rows: int, columns: int, inner: int, processors: int) -> list[Tiling]:
+    """From the fastest by the rule."""
     # Every further height is more builds before a first rollout.
     heights = (8,) if rows <= 8 else (32,) if rows <= 32 else (32, 64) if rows <= 64 else (64, 128)
-    specs = (Spec(*tile, kind != "added", kind == "gated") for tile in itertools.product(heights, _COLUMNS, _SPLITS))
+    specs = (_spec(kind, *tile) for tile in itertools.product(heights, _COLUMNS, _SPLITS))
     tilings = [_with_stages(spec, inner) for spec in specs if _can_run(spec, inner)]
-    return min(tilings, key=lambda tiling: _cost(tiling, rows, columns, inner, processors))
+    return sorted(tilings, key=lambda tiling: _cost(tiling, rows, columns, inner, processors))
+
+
+def _spec(kind: Kind, rows: int, columns: int, splits: int) -> Spec:
+    return Spec(rows, columns, splits, normed=kind != "added", gated=kind == "gated")
 
 
 def _can_run(spec: Spec, inner: int) -> bool:

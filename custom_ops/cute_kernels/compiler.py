@@ -1,14 +1,14 @@
 """Builds a kernel for its arguments' dtypes, once, and keeps the build on disk."""
 
-import contextlib
 import functools
 import hashlib
+import multiprocessing
 import os
 import pickle
-import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +86,7 @@ def cache_folder() -> Path:
 def build(kernel: type, spec: tuple[Any, ...], arguments: Sequence[Kind], arch: int, options: str = "") -> Any:
     """Compile for `sm_<arch>`, which needs no GPU."""
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
-    options = f"--enable-tvm-ffi --gpu-arch sm_{arch}{'a' if arch == 90 else ''} {options}"
+    options = f"--enable-tvm-ffi --gpu-arch {workers.target(arch)} {options}"
     return cute.compile(kernel(spec), *map(_placeholder, arguments), stream, options=options)
 
 
@@ -127,10 +127,12 @@ def load_or_build(kernel: type, spec: tuple[Any, ...], arguments: tuple[Kind, ..
     return compiled
 
 
-def serve() -> None:
-    """What a process of `workers` runs."""
-    with open(sys.stdin.fileno(), "rb") as jobs:
+def serve(count: int) -> None:
+    """What the process behind `workers` runs. The parent builds again whatever fails here, and reports it."""
+    with ProcessPoolExecutor(count, multiprocessing.get_context("fork")) as pool, open(0, "rb") as jobs:
         while jobs.peek(1):
-            job = pickle.load(jobs)
-            with contextlib.suppress(Exception):  # The parent builds it again, and reports the failure.
-                load_or_build(*job)
+            pool.submit(_put_on_disk, pickle.load(jobs))
+
+
+def _put_on_disk(job: workers.Job) -> None:
+    load_or_build(*job)

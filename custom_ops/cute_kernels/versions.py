@@ -1,6 +1,7 @@
 """Saving and loading a build, in the one way that every supported CuteDSL release has."""
 
 import ctypes
+import functools
 import importlib.metadata
 import os
 import platform
@@ -13,6 +14,7 @@ import tvm_ffi
 from cutlass import cute
 
 
+@functools.cache
 def toolchain() -> tuple[str, ...]:
     """What a saved build depends on, besides its source. Its host code is tuned for the CPU that built it."""
     cpu = next((line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("flags")), "")

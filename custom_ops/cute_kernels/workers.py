@@ -1,15 +1,21 @@
-"""Builds kernels side by side. A build takes a second or more, most of it in Python, and an engine needs tens."""
+"""Builds kernels side by side. A build takes a second or more, most of it in Python, and an engine needs tens.
+
+Importing the compiler takes as long as several builds. So one new process imports it, and then forks the workers.
+"""
 
 import contextlib
 import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
+from typing import Any
 
-# A worker's imports take as long as a few builds.
-_FEWEST_BUILDS, _FEWEST_CORES, _MOST_WORKERS = 4, 4, 16
+_FEWEST_BUILDS, _FEWEST_CORES, _MOST_WORKERS = 4, 4, 12
+
+Job = tuple[type, tuple[Any, ...], tuple[Any, ...], int]
+"""The arguments of `compiler.load_or_build`."""
 
 
 class Workers:
@@ -17,25 +23,22 @@ class Workers:
 
     def __init__(self, most: int) -> None:
         self._most, self._sent = most, 0
-        self._jobs: list[Hashable] = []
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._jobs: list[Job] = []
+        self._server: subprocess.Popen[bytes] | None = None
 
-    def add(self, job: Hashable) -> None:
-        """`job` is the arguments of `compiler.load_or_build`."""
+    def add(self, job: Job) -> None:
         if job not in self._jobs:
             self._jobs.append(job)
         while len(self._jobs) >= _FEWEST_BUILDS and self._sent < len(self._jobs):
-            if self._sent < self._most:
-                self._processes.append(_start_worker())
-            pipe = self._processes[self._sent % self._most].stdin
-            assert pipe is not None
+            self._server = self._server or _start_server(self._most, arch=job[-1])
+            assert self._server.stdin is not None
             with contextlib.suppress(BrokenPipeError):
-                pipe.write(pickle.dumps(self._jobs[self._sent]))
+                self._server.stdin.write(pickle.dumps(self._jobs[self._sent]))
             self._sent += 1
 
     def wait(self) -> None:
-        for process in self._processes:
-            process.communicate()
+        if self._server:
+            self._server.communicate()
 
 
 current: ContextVar[Workers | None] = ContextVar("workers", default=None)
@@ -54,8 +57,14 @@ def building_in_workers() -> Iterator[None]:
         workers.wait()
 
 
-def _start_worker() -> subprocess.Popen[bytes]:
+def target(arch: int) -> str:
+    return f"sm_{arch}{'a' if arch == 90 else ''}"
+
+
+def _start_server(workers: int, arch: int) -> subprocess.Popen[bytes]:
     # Not `multiprocessing`, which would run the user's script again.
-    command = [sys.executable, "-P", "-c", f"from {__package__} import compiler; compiler.serve()"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    command = [sys.executable, "-P", "-c", f"from {__package__} import compiler; compiler.serve({workers})"]
+    # A process that forks must have started neither CUDA nor threads.
+    forkable = {"CUDA_VISIBLE_DEVICES": "", "CUTE_DSL_ARCH": target(arch), "OPENBLAS_NUM_THREADS": "1"}
+    environment = os.environ | forkable | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     return subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, bufsize=0)

@@ -104,6 +104,17 @@ def test_any_shape_gets_a_tiling_that_the_kernel_can_run(processors):
         assert 2 <= stages <= 63 and stages * spec.stage_bytes + max(spec.inbox_bytes, 16 << 10) < 226 << 10
 
 
+def test_the_table_holds_only_what_the_kernel_can_run_and_serves_only_its_card():
+    for name, entries in tiling.table().items():
+        kind, (columns, inner) = name.split()[0], map(int, name.split()[1].split("x"))
+        assert list(entries) == sorted(entries, key=int)
+        for rows, entry in ((int(rows), entry) for rows, entry in entries.items() if entry):
+            spec, stages = tiling.choose(kind, rows, columns, inner, 132)
+            assert [*spec[:3], stages] == entry
+            assert spec.rows % 8 == spec.columns % (8 * spec.splits) == 0 and 2 <= stages <= 63
+        assert tiling.choose(kind, 8, columns, inner, 114) == tiling.ranked(kind, 8, columns, inner, 114)[0]
+
+
 def test_what_arithmetic_bounds_or_the_kernel_cannot_store_goes_to_cublas():
     assert tiling.choose("gated", 256, 4864, 896, 132)
     for rows, columns, inner in [(4096, 64, 64), (256, 12_288, 4096), (8, 4866, 896)]:
