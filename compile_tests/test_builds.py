@@ -22,14 +22,16 @@ BF16 = torch.bfloat16
 def call_attention():
     custom_ops.decode_attention(*cases.dense_case(dtype=BF16))
     custom_ops.paged_attention(*cases.paged_case(group=9, size=128, dtype=torch.float16))
-    custom_ops.paged_attention(*cases.grouped_case(rows=1024, width=2, dtype=BF16))
+    custom_ops.paged_attention(*cases.grouped_case(rows=512, size=256, width=1, dtype=BF16))
 
 
 def call_products():
     for rows in (8, 256):
         x, weight = torch.zeros(rows, 896, dtype=BF16), torch.zeros(9728, 896, dtype=BF16)
         custom_ops.norm_linear(x, weight[:1152], weight[0].repeat(2)[:1152], 0.1, False)
-        custom_ops.add_linear(custom_ops.norm_linear(x, weight, None, 0.1, True), weight.view(-1, 4864)[:896], None, x)
+        custom_ops.add_linear(
+            custom_ops.norm_linear(x, weight, None, 0.1, True, rows == 8), weight.view(-1, 4864)[:896], None, x
+        )
 
 
 def build_cute(arch):
@@ -82,8 +84,9 @@ def build_triton(arch):
     backends.cute_or_next = backends.triton_or_torch = lambda *_: "triton"
     with mock.patch("custom_ops.triton_kernels.launching.launch", build):
         call_attention()
-        custom_ops.norm_linear(torch.zeros(8, 96, dtype=BF16), torch.zeros(64, 96, dtype=BF16), None, 0.1, True)
+        custom_ops.norm_linear(torch.zeros(8, 96, dtype=BF16), torch.zeros(64, 96, dtype=BF16), None, 0.1, True, True)
         custom_ops.rms_norm(torch.zeros(8, 3, 64, dtype=BF16), torch.zeros(3, 64, dtype=BF16), 0.1)
+        custom_ops.add_rms_norm(*(torch.zeros(x, dtype=BF16) for x in ((8, 64), 64)), 0.1, torch.zeros(8, 64).to(BF16))
         custom_ops.sample(*cases.sampling_case(torch.zeros(2, 151_936, dtype=BF16)))
         custom_ops.advance(*cases.advance_case())
         custom_ops.accumulate(torch.zeros(8), torch.zeros(8, dtype=BF16))

@@ -9,7 +9,7 @@ from .delta_rule import Bounds, delta_rule
 from .gated_norm import gated_norm
 from .linear import add_linear, norm_linear
 from .logprob import token_logprobs
-from .norm import rms_norm
+from .norm import add_rms_norm, rms_norm
 from .packed_conv import packed_conv, readers_of
 from .recurrent import causal_conv, gated_delta
 from .reference.attention import PAGE_SIZE, rotate
@@ -26,6 +26,7 @@ __all__ = [
     "accumulate",
     "adamw_step",
     "add_linear",
+    "add_rms_norm",
     "advance",
     "building_ahead",
     "causal_conv",

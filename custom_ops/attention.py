@@ -5,6 +5,7 @@ from torch import Tensor
 
 from . import backends
 from .arguments import check, is_aligned
+from .cute_kernels.attention_spec import most_queries
 from .reference import attention as reference
 from .reference.attention import PAGE_SIZE
 
@@ -96,10 +97,10 @@ def attention_backend(
     dtypes = {x.dtype for x in (q, k, v, k_cache, v_cache)}
     if dtypes not in ({torch.bfloat16}, {torch.float16}) or torch.float64 in (cos.dtype, sin.dtype):
         refusal = f"all bfloat16 or all float16, not {' with '.join(sorted(map(str, dtypes)))}"
-    elif size not in (64, 128):
-        refusal = f"head sizes 64 and 128, not {size}"
-    elif group > 16:
-        refusal = f"up to 16 query heads for each KV head, not {group}"
+    elif size not in (64, 128, 256):
+        refusal = f"head sizes 64, 128 and 256, not {size}"
+    elif group > most_queries(size):
+        refusal = f"up to {most_queries(size)} query heads of {size} for each KV head, not {group}"
     elif not all(is_aligned(x) and x.stride() == (*k_cache.stride()[:2], size, 1) for x in (k_cache, v_cache)):
         refusal = "caches whose slots are contiguous"
     else:

@@ -13,21 +13,22 @@ from .arguments import check, check_contiguous, is_aligned
 
 
 @torch.library.custom_op("drgrpo::norm_linear", mutates_args=())
-def norm_linear(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, gated: bool) -> Tensor:
+def norm_linear(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, gated: bool, gelu: bool = False) -> Tensor:
     """The product of the RMSNorm of `x` [rows, inner] with `weight` [columns, inner], which holds the norm's gains too.
 
-    If `gated`, the columns are a gate's and then an up projection's, and the result is silu(gate) * up.
+    If `gated`, the columns are a gate's and then an up projection's, and the result is silu(gate) * up, or with
+    `gelu` the same with GELU in its tanh form.
     """
     _check_product(x, weight, bias)
     if gated and len(weight) % 2:
         raise ValueError(f"a gated weight must have an even number of rows, not {len(weight)}")
     if chosen := _tiling("gated" if gated else "normed", x, weight):
         out = _new_result(x, weight, bias, eps, gated)
-        if _launch(x, weight, bias, out, eps, chosen):
+        if _launch(x, weight, bias, out, eps, chosen._replace(spec=chosen.spec._replace(gelu=gelu))):
             return out
     layers = backends.triton_or_reference("layers", x.device)
     product = F.linear(layers.rms_norm(x, None, eps), weight, bias)
-    return layers.swiglu(product) if gated else product
+    return layers.swiglu(product, gelu) if gated else product
 
 
 @torch.library.custom_op("drgrpo::add_linear", mutates_args=("residual",))
@@ -45,7 +46,7 @@ def add_linear(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor)
 
 
 @norm_linear.register_fake
-def _new_result(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, gated: bool) -> Tensor:
+def _new_result(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, gated: bool, gelu: bool = False) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0] // (2 if gated else 1))
 
 

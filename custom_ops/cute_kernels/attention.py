@@ -90,7 +90,7 @@ class Block:
                 live_bits = cute.arch.vote_ballot_sync(live)
                 if live_bits != 0:
                     keys, values = self.load_tile(offset, live_bits)
-                    if const_expr(spec.paged):
+                    if const_expr(spec.paged or spec.is_folded):
                         ptx.issue_loads()
                     # Larger heads keep enough loads under way without it, and then it only takes bandwidth.
                     if const_expr(spec.paged and spec.head_size == 64):
@@ -121,6 +121,8 @@ class Block:
             head = cutlass.min(ptx.divide(self.quad + 8 * half, spec.bundle)[0], spec.group - 1)
             query = normed(token.q, self.kv_head * spec.group + head, 0)
             halves.append(rope.rotate(query, cos, sin, token.q.element_type))
+        if spec.is_folded:
+            halves = [halves[0][: len(halves[0]) // 2], halves[0][len(halves[0]) // 2 :]]
         upper, lower, *_ = *halves, [Int32(0)] * len(halves[0])
         queries = [[upper[i], lower[i], upper[i + 1], lower[i + 1]] for i in range(0, len(upper), 2)]
         return queries, key, value, cos, sin
@@ -262,8 +264,9 @@ def attention(
     """Paged if `first` is given, and then `index` is the page table. Every tensor but the caches has all its rows."""
     capacity = k_cache.shape[2] if first is None or index is None else index.shape[1] * PAGE_SIZE
     (rows, heads, size), kv_heads, processors = q.shape, k.shape[1], multiprocessors(q.device)
-    bundle = 1 if shared_pages is None else bundle_size(rows, kv_heads, heads // kv_heads, capacity, processors)
-    spec = Spec(size, heads // kv_heads, bundle, paged=first is not None, dependent_launch=architecture(q.device) >= 90)
+    group = heads // kv_heads
+    bundle = 1 if shared_pages is None else bundle_size(rows, kv_heads, group, size, capacity, processors)
+    spec = Spec(size, group, bundle, paged=first is not None, dependent_launch=architecture(q.device) >= 90)
     warps, splits = plan(spec, rows // bundle * kv_heads, capacity, processors)
     out = q.new_empty(q.shape)
     partials = q.new_empty(rows // bundle, kv_heads, splits, spec.queries * spec.record_bytes, dtype=torch.uint8)

@@ -9,7 +9,7 @@ TILE = 16
 TILES_BEFORE_SPLIT = 4
 # Blocks that merge their results count their arrivals, each set of them at one of this many counters.
 COUNTERS_PER_LAUNCH = 256
-_MMA_ROWS, _QUADS = 16, 8
+_QUADS = 8
 
 
 class Spec(NamedTuple):
@@ -32,9 +32,14 @@ class Spec(NamedTuple):
         return math.ceil(self.queries / _QUADS)
 
     @property
+    def is_folded(self) -> bool:
+        """Whether the tile's lower rows hold the second half of each head, which halves the registers it takes."""
+        return most_queries(self.head_size) == _QUADS
+
+    @property
     def max_warps(self) -> int:
         """What a multiprocessor has registers for."""
-        return 1024 // self.head_size
+        return 16 if self.head_size == 64 else 8
 
     @property
     def record_bytes(self) -> int:
@@ -42,10 +47,15 @@ class Spec(NamedTuple):
         return 4 * (self.head_size + 4)
 
 
-def bundle_size(rows: int, kv_heads: int, group: int, capacity: int, processors: int) -> int:
+def most_queries(head_size: int) -> int:
+    """In an MMA tile."""
+    return _QUADS if head_size == 256 else 2 * _QUADS
+
+
+def bundle_size(rows: int, kv_heads: int, group: int, head_size: int, capacity: int, processors: int) -> int:
     """As many rows as fill an MMA tile and leave enough blocks. Long rows can make up for too few by splitting."""
     fewest_blocks = processors * (1.9 if capacity <= 1024 else 0.45)
-    sizes = (size for size in (8, 4, 2) if rows % size == 0 and size * group <= _MMA_ROWS)
+    sizes = (size for size in (8, 4, 2) if rows % size == 0 and size * group <= most_queries(head_size))
     return next((size for size in sizes if rows // size * kv_heads >= fewest_blocks), 1)
 
 

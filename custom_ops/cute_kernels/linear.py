@@ -181,14 +181,16 @@ class Block:
             groups = [list(map(Float32.__add__, *pair)) for pair in pairs]
         if spec.gated:
             pairs = zip(groups[: spec.own_groups], groups[spec.own_groups :], strict=True)
-            groups = [list(map(_swiglu, *pair)) for pair in pairs]
+            groups = [[_activated(gate, spec) * up for gate, up in zip(*pair, strict=True)] for pair in pairs]
         for places, values in zip(self.places(), groups, strict=True):
             for (inside, at), word in zip(places, ptx.pack_all(values, BFloat16), strict=True):
                 ptx.store_if(inside, at, word)
 
 
-def _swiglu(gate: Float32, up: Float32) -> Float32:
-    return gate * up * cute.arch.rcp_approx(1.0 + ptx.exp2(gate * -math.log2(math.e)))
+def _activated(gate: Float32, spec: Spec) -> Float32:
+    """Both are the gate times a sigmoid."""
+    logit = math.sqrt(8 / math.pi) * gate * (1.0 + 0.044715 * gate * gate) if spec.gelu else gate
+    return gate * cute.arch.rcp_approx(1.0 + ptx.exp2(logit * -math.log2(math.e)))
 
 
 class Linear:

@@ -19,6 +19,8 @@ class Spec(NamedTuple):
     normed: bool
     """If not, the result is added to `out`."""
     gated: bool
+    gelu: bool = False
+    """The gate's activation, in its tanh form. Otherwise that is SiLU."""
 
     @property
     def parts(self) -> int:

@@ -24,7 +24,7 @@ def _maximum(start: Float32, values: list[Float32]) -> Float32:
 class Softmax:
     def __init__(self, spec: Spec, scale: Float32, dtype: Any) -> None:
         self.spec, self.dtype, self.log2_scale = spec, dtype, scale * math.log2(math.e)
-        self.weighted = cute.make_rmem_tensor((4, spec.head_size // 8), Float32)
+        self.weighted = cute.make_rmem_tensor((4, spec.head_size // (16 if spec.is_folded else 8)), Float32)
         self.peak, self.total = cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32)
         self.weighted.fill(0.0)
         self.peak.fill(_LOWEST)
@@ -33,13 +33,7 @@ class Softmax:
     def attend(self, queries: Words, keys: Words, values: Words, seen_bits: Int32) -> None:
         """Fold in one tile. `seen_bits` has a bit for each key that this lane's queries attend to."""
         weighted, peak, total, dtype = self.weighted, self.peak, self.total, self.dtype
-        scores = []
-        for key in keys:
-            score = [Float32(0.0)] * 4
-            for i, query in enumerate(queries):
-                score = ptx.mma(query, key[2 * i : 2 * i + 2], score, dtype)
-            scores.append(score)
-
+        scores = [self._score(queries, key) for key in keys]
         own_bits = seen_bits >> (2 * (cute.arch.lane_idx() & 3))
         weights = [[Int32(0)] * len(keys)] * 2
         for half in range(self.spec.queries_per_lane):
@@ -53,17 +47,28 @@ class Softmax:
             row = [ptx.exp2((score - new_peak) * self.log2_scale) for score in row]
             peak[half], total[half] = new_peak, sum(row, total[half] * decay)
             for column in range(weighted.shape[1]):
-                for i in (2 * half, 2 * half + 1):
+                for i in range(4) if self.spec.is_folded else (2 * half, 2 * half + 1):
                     weighted[i, column] *= decay
             weights[half] = ptx.pack_all(row, dtype)
 
-        for i in range(0, len(keys), 2):
-            a = [weights[0][i], weights[1][i], weights[0][i + 1], weights[1][i + 1]]
-            for column in range(weighted.shape[1]):
-                word, side = divmod(column, 2)
-                b = [ptx.interleave(values[j][word], values[j + 1][word], side) for j in (2 * i, 2 * i + 2)]
-                for j, x in enumerate(ptx.mma(a, b, [weighted[j, column] for j in range(4)], dtype)):
-                    weighted[j, column] = x
+        for column in range(self.spec.head_size // 8):
+            # Zeros in the place of the weights leave the other half of a folded head as it is.
+            half, own = divmod(column, weighted.shape[1])
+            upper, lower = weights[::-1] if half else weights
+            word, side = divmod(column, 2)
+            a = [upper[0], lower[0], upper[1], lower[1]]
+            b = [ptx.interleave(values[j][word], values[j + 1][word], side) for j in (0, 2)]
+            for j, x in enumerate(ptx.mma(a, b, [weighted[j, own] for j in range(4)], dtype)):
+                weighted[j, own] = x
+
+    def _score(self, queries: Words, key: list[Int32]) -> list[Float32]:
+        """Against eight keys, laid out as an MMA's result."""
+        parts = []
+        for start in range(0, len(key), 2 * len(queries)):
+            parts.append([Float32(0.0)] * 4)
+            for i, query in enumerate(queries):
+                parts[-1] = ptx.mma(query, key[start + 2 * i : start + 2 * i + 2], parts[-1], self.dtype)
+        return [parts[0][i] + parts[1][2 + i] for i in (0, 1)] if self.spec.is_folded else parts[0]
 
     @cute.jit
     def share(self, records: Int32) -> None:
@@ -77,9 +82,13 @@ class Softmax:
                 for column in range_constexpr(0, spec.head_size // 8, 4):
                     for i in range_constexpr(2):
                         dimension = (column >> 3) * 64 + place * 16 + i * 8 + (column & 7)
-                        ptx.store(record + dimension * 4, [self.weighted[2 * half + i, column + j] for j in range(4)])
+                        ptx.store(record + dimension * 4, [self._weighted(half, i, column + j) for j in range(4)])
                 if place == 0:
                     ptx.store(record + spec.head_size * 4, [self.peak[half], whole])
+
+    def _weighted(self, half: int, i: int, column: int) -> Float32:
+        fold, own = divmod(column, self.weighted.shape[1])
+        return self.weighted[2 * (half + fold) + i, own]
 
     @cute.jit
     def merge(self, records: Any, parts: Int32, target: Int64, is_last: cutlass.Constexpr, overflows: Int32) -> None:

@@ -14,6 +14,10 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return (normed if weight is None else normed * weight).to(x.dtype).contiguous()
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
+def add_rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor) -> None:
+    residual += rms_norm(_widened(x), weight, eps)
+
+
+def swiglu(gate_up: Tensor, gelu: bool = False) -> Tensor:
     gate, up = _widened(gate_up).chunk(2, dim=-1)
-    return (F.silu(gate) * up).to(gate_up.dtype).contiguous()
+    return ((F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up).to(gate_up.dtype).contiguous()

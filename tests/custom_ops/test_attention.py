@@ -109,6 +109,7 @@ def test_triton_kernel_takes_an_fp32_cache_under_autocast(serve):
         *((group, 128, torch.bfloat16) for group in (2, 13)),
         (3, 64, torch.float16),
         (8, 128, torch.float16),
+        (4, 256, torch.bfloat16),
     ],
 )
 def test_cute_kernel(serve, group, size, dtype):
@@ -131,7 +132,7 @@ def test_cute_kernel(serve, group, size, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("bundle", "group", "size"),
-    [(1, 2, 128), (2, 7, 64), (2, 2, 128), (4, 3, 64), (4, 4, 128), (8, 1, 64), (8, 2, 128)],
+    [(1, 2, 128), (2, 7, 64), (4, 3, 64), (4, 4, 128), (8, 1, 64), (8, 2, 128), (2, 4, 256)],
 )
 def test_cute_kernel_on_bundles_of_rows(serve, monkeypatch, bundle, group, size):
     from custom_ops.cute_kernels import attention

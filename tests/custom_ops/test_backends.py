@@ -99,7 +99,7 @@ def compiler(monkeypatch, tmp_path):
 
     monkeypatch.setenv("DRGRPO_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(backends, "cute_or_next", lambda *_: "cute")
-    monkeypatch.setattr(linear, "_tiling", lambda *_: tiling.choose("added", 8, 896, 896, 132))
+    monkeypatch.setattr(linear, "_tiling", lambda kind, *_: tiling.choose(kind, 8, 896, 896, 132))
     monkeypatch.setattr(torch.cuda.device, "__init__", lambda *_: None)
     monkeypatch.setattr(torch.cuda.device, "__enter__", lambda *_: None)
     monkeypatch.setattr(torch.cuda.device, "__exit__", lambda *_: None)

@@ -27,19 +27,23 @@ def stock(kind, x, weight, bias, residual):
     if kind == "added":
         return residual + F.linear(x, weight, bias)
     product = F.linear(stock_norm(x, torch.ones_like(x[0])), weight, bias)
-    return F.silu(product.chunk(2, 1)[0]) * product.chunk(2, 1)[1] if kind == "gated" else product
+    gate, up = product.chunk(2, 1)
+    return product if kind == "normed" else (F.gelu(gate, approximate="tanh") if kind == "gelu" else F.silu(gate)) * up
 
 
 def ours(kind, x, weight, bias, residual):
     if kind == "added":
         custom_ops.add_linear(x, weight, bias, residual)
         return residual
-    return custom_ops.norm_linear(x, weight, bias, EPS, kind == "gated")
+    return custom_ops.norm_linear(x, weight, bias, EPS, kind != "normed", kind == "gelu")
 
 
 def check_product(kind, rows, columns, inner, dtype=torch.bfloat16, biased=True):
     torch.manual_seed(0)
-    x, weight = random(rows, inner, dtype=dtype), random(columns * (1 + (kind == "gated")), inner, dtype=dtype)
+    x, weight = (
+        random(rows, inner, dtype=dtype),
+        random(columns * (1 + (kind in ("gated", "gelu"))), inner, dtype=dtype),
+    )
     # A residual stream has a few dimensions that dwarf the rest, and rows of very different sizes.
     x[::3, 5] *= 100
     x[1::3] /= 30
@@ -63,7 +67,7 @@ class TestAroundTheLibrarysProduct:
         monkeypatch.setattr(backends, "triton_or_torch", lambda _: backend)
         monkeypatch.setattr(linear, "_tiling", lambda *_: None)
 
-    @pytest.mark.parametrize("kind", ["normed", "gated", "added"])
+    @pytest.mark.parametrize("kind", ["normed", "gated", "gelu", "added"])
     def test_product(self, kind, dtype):
         check_product(kind, 4, 1100, 72, dtype)
 
@@ -72,10 +76,16 @@ class TestAroundTheLibrarysProduct:
         result = custom_ops.rms_norm(x, weight, EPS)
         assert_within_twice(result, stock_norm(x, weight), stock_norm(x.float(), weight.float()))
 
+    def test_rms_norm_added_to_a_residual(self, dtype):
+        x, weight, residual = (random(*shape, dtype=dtype) for shape in ((3, 72), (72,), (3, 72)))
+        plain, exact = residual + stock_norm(x, weight), residual + stock_norm(x.float(), weight.float())
+        custom_ops.add_rms_norm(x, weight, EPS, residual)
+        assert_within_twice(residual, plain, exact)
+
 
 @pytest.mark.gpu
 @needs_sm_90
-@pytest.mark.parametrize("kind", ["normed", "gated", "added"])
+@pytest.mark.parametrize("kind", ["normed", "gated", "gelu", "added"])
 class TestCuteKernel:
     @pytest.fixture(autouse=True)
     def strict(self, monkeypatch):
@@ -89,8 +99,8 @@ class TestCuteKernel:
 
     @pytest.mark.parametrize("rows", [8, 64, 256])
     def test_as_chosen_for_a_real_layer(self, kind, rows):
-        shape = {"normed": (1152, 896), "gated": (4864, 896), "added": (896, 4864)}[kind]
-        assert tiling.choose(kind, rows, *shape, 132)
+        shape = {"normed": (1152, 896), "gated": (4864, 896), "gelu": (2560, 960), "added": (896, 4864)}[kind]
+        assert tiling.choose(kind.replace("gelu", "gated"), rows, *shape, 132)
         check_product(kind, rows, *shape, biased=kind == "normed")
 
 

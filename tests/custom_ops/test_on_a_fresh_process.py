@@ -26,8 +26,10 @@ def call_every_kernel():
     custom_ops.paged_attention(*cases.paged_case(group=13, size=128, width=40, **ON_GPU))
     for rows, width in ((128, 34), (1024, 2)):
         custom_ops.paged_attention(*cases.grouped_case(rows, width=width, **ON_GPU))
+    custom_ops.paged_attention(*cases.grouped_case(8, group=4, size=256, **ON_GPU))
     x, weight, bias = (torch.randn(shape, **ON_GPU) for shape in ((21, 712), (400, 712), (400,)))
     custom_ops.rms_norm(x, weight[0], 0.1)
+    custom_ops.add_rms_norm(x, weight[0], 0.1, x.clone())
     custom_ops.sample(*cases.sampling_case(torch.randn(3, 5001, **ON_GPU), top_p=0.9, top_k=50))
     custom_ops.advance(*cases.advance_case("cuda"))
     custom_ops.accumulate(x.float(), x)
