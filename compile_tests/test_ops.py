@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import custom_ops
-from tests.custom_ops import cases, recurrent_cases
+from tests.custom_ops import cases, nf4_cases, recurrent_cases
 from tests.custom_ops.training_cases import OPS
 
 
@@ -43,5 +43,5 @@ def test_opcheck(device, name):
 def test_no_op_is_left_out():
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("drgrpo::")}
     # Those of the update have tests of their own, with gradients.
-    names = *NAMES, *OPS, *recurrent_cases.every_case()
+    names = *NAMES, *OPS, *recurrent_cases.every_case(), *nf4_cases.every_case()
     assert {name for name in registered if "logprobs" not in name} == {f"drgrpo::{name}" for name in names}

@@ -1,9 +1,7 @@
 """The ops of recurrent layers, against transformers' formulas."""
 
 import itertools
-import os
 import shutil
-import subprocess
 import sys
 
 import pytest
@@ -15,6 +13,7 @@ import custom_ops
 from custom_ops import backends
 from tests.custom_ops.cases import BFLOAT16, KERNEL_DEVICE, assert_within_twice, widened
 from tests.custom_ops.recurrent_cases import conv_case, delta_case, norm_case, packed_case
+from tests.custom_ops.sanitizer import assert_clean
 from tests.models import STOCK_DELTA_RULE
 
 
@@ -194,10 +193,4 @@ def test_a_shape_that_a_kernel_would_trust_is_checked(op, case, message):
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_clean_under_compute_sanitizer(tool):
-    options = f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no", "--kernel-name-exclude=kns=at6native"
-    # Inside the allocator's large blocks, an access out of bounds would go unseen.
-    environment = {"PYTHONPATH": os.pathsep.join(sys.path), "DRGRPO_STRICT": "1", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    command = ["compute-sanitizer", *options, sys.executable, "-P", "-m", "tests.custom_ops.recurrent_cases"]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[:4000] + done.stderr[-4000:]
-    assert " 0 errors" in done.stdout or "(0 errors, 0 warnings)" in done.stdout
+    assert_clean("tests.custom_ops.recurrent_cases", tool)
