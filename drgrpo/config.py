@@ -71,6 +71,7 @@ class Config:
 
     model: str | None = _setting(None, "hub name or local folder")
     model_kwargs: Mapping[str, Any] | None = _setting(None, "arguments of from_pretrained, such as revision")
+    load_in_4bit: bool = _setting(False, "load the model in NF4 with bitsandbytes, as a frozen base for LoRA")
     dtype: Literal["auto", "float32", "bfloat16"] = _setting(
         "auto", "precision of the working weights; auto is bfloat16 on a GPU and float32 on a CPU"
     )
@@ -181,8 +182,15 @@ class Config:
         mistakes = validate_fields(self) + self._oversized()
         if isinstance(reward, Unchosen):  # Validation has made it a plain tuple.
             object.__setattr__(self, "reward", reward)
+        if hasattr(self._quantization, "to_dict"):  # A run's record could not hold transformers' object.
+            kwargs = {**(self.model_kwargs or {}), "quantization_config": self._quantization.to_dict()}
+            object.__setattr__(self, "model_kwargs", kwargs)
         if self.lora_alpha is not None and self.lora_rank is None:
             mistakes.append("lora_alpha has no effect without lora_rank: set both, or neither")
+        if self.load_in_4bit is True and self.save_merged is True:
+            mistakes.append("an adapter is not merged into 4-bit weights: turn off save_merged or load_in_4bit")
+        if self.load_in_4bit is True and self._quantization:
+            mistakes.append("load_in_4bit would replace the quantization_config in model_kwargs: give one of them")
         if self.overlap_rewards is True and self.prompt_sampler == "refill":
             mistakes.append("overlap_rewards rolls out before the rewards that refill needs: choose another sampler")
         if self.teacher == "":
@@ -193,6 +201,10 @@ class Config:
             mistakes.append("stop_strings has an empty string, which would end every completion: remove it")
         if mistakes:
             raise UsageError("; ".join(mistakes))
+
+    @property
+    def _quantization(self) -> Any:
+        return self.model_kwargs.get("quantization_config") if isinstance(self.model_kwargs, Mapping) else None
 
     def _oversized(self) -> list[str]:
         factors = (self.prompts_per_step, self.num_generations, self.max_completion_length)

@@ -23,13 +23,13 @@ _SETTINGS = (
     *("model", "dtype", "implementation", "eval_data", "prompt_column", "answer_column", "system_prompt"),
     *("chat_template", "max_prompt_length", "reward", "reward_weights", "max_completion_length", "temperature"),
     *("model_kwargs", "keep_types", "chat_template_kwargs", "reward_retries", "min_p", "repetition_penalty"),
-    *("top_p", "top_k", "stop_strings", "verifier", "eval_samples", "seed"),
+    *("top_p", "top_k", "stop_strings", "verifier", "eval_samples", "seed", "load_in_4bit"),
     *("tools", "environment", "max_tool_calling_iterations", "tool_timeout", "max_tool_output"),
 )
 # The `model_kwargs` that pick a run's starting weights, and so apply to no others.
 _FILES_OF_THE_START = ("revision", "subfolder", "variant", "gguf_file")
 # What a run still supplies when its model is evaluated on another task.
-_OF_THE_WEIGHTS = ("model", "model_kwargs", "dtype", "implementation")
+_OF_THE_WEIGHTS = ("model", "model_kwargs", "load_in_4bit", "dtype", "implementation")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,11 +5,13 @@ from typing import Any
 
 from torch import nn
 
+from .nf4 import is_nf4, why_unreadable
 from .spec import ACTIVATIONS, FAMILY_NAMES, ModelSpec, describe, family_of, trunk_of
-from .wrappers import causal_lm, forward_is_stock
+from .wrappers import base_of, causal_lm, forward_is_stock
 
 _CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.ParameterDict
 _PLAIN_MODULES = {nn.Linear, nn.Conv1d, nn.Embedding, nn.Dropout, *_CONTAINERS, *ACTIVATIONS}
+_LORA_LAYERS = {("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")}
 # These change no value: they serve gradient checkpointing and `output_hidden_states`.
 _HARMLESS_HOOKS = {"make_inputs_require_grad", "make_inputs_require_grads", "output_capturing_hook"}
 
@@ -34,6 +36,8 @@ def why_not_plain(model: Any, total_length: int) -> str | None:
         return f"its RoPE changes past {spec.fixed_rope_length} tokens"
     if reason := _unusual_layer(spec):
         return reason
+    if is_nf4(base_of(spec.head)):
+        return "its head is quantized"
     if len(spec.embedding.weight) != len(spec.head.weight) or spec.head.bias is not None:
         return "its head has a bias, or another size than its embedding"
     return None
@@ -94,10 +98,12 @@ def _unusual_layer(spec: ModelSpec) -> str | None:
 def why_not_stock(module: Any, name: str) -> str | None:
     if reason := why_intercepted(module, is_whole_model=not name):
         return reason
+    if is_nf4(module):
+        return "has weights that are offloaded" if module.weight.is_meta else why_unreadable(module)
     if any(p is not None and (type(p) is not nn.Parameter or p.is_meta) for p in module._parameters.values()):
         return "has weights that are quantized, sharded or offloaded"
     home = type(module).__module__
-    if (home, type(module).__name__) == ("peft.tuners.lora.layer", "Linear"):
+    if (home, type(module).__name__) in _LORA_LAYERS:
         is_plain = not module.lora_variant and not any(module.lora_bias.values())
         return None if is_plain and not (module.merged and module.disable_adapters) else "has a variant of LoRA"
     if type(module) in _PLAIN_MODULES or home.startswith(("transformers.models.", "drgrpo.hf.")):

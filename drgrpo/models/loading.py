@@ -23,7 +23,8 @@ from transformers.utils import cached_file
 
 from ..utils.errors import UsageError
 from .limits import positions_of
-from .quantization import check_quantization, check_scales_were_used, dequantizing
+from .nf4 import pin_nf4_layers
+from .quantization import check_quantization, check_scales_were_used, dequantizing, quantizing
 from .spec import FAMILIES
 
 Kwargs = Mapping[str, Any]
@@ -67,12 +68,15 @@ def load_tokenizer(name: str, kwargs: Kwargs | None = None) -> PreTrainedTokeniz
     return tokenizer
 
 
-def load_model(name: str, kwargs: Kwargs | None = None) -> PreTrainedModel:
-    """On the CPU and in the checkpoint's precision, by default. An adapter gives a trainable `PeftModel`."""
+def load_model(name: str, kwargs: Kwargs | None = None, in_4bit: bool = False) -> PreTrainedModel:
+    """On the CPU and in the checkpoint's precision, by default. An adapter gives a trainable `PeftModel`.
+
+    transformers puts a model in 4 bits on the current GPU, where it quantizes one weight at a time.
+    """
     name, kwargs = _source(name, kwargs)
     base = _adapter_base(name, kwargs)
     if base is None:
-        return _load_weights(name, kwargs)
+        return _load_weights(name, kwargs, in_4bit=in_4bit)
     from peft import PeftModel, load_peft_weights
 
     with _explained(f"can't load the adapter in {name!r}", "give a complete one, beside the base it was trained on"):
@@ -83,7 +87,7 @@ def load_model(name: str, kwargs: Kwargs | None = None) -> PreTrainedModel:
         folder = Path(weights).parent
         # The names of its weights say whether it was trained on the text model alone.
         is_text_only = any(map(_TEXT_MODELS_WEIGHT.search, load_peft_weights(str(folder), device="cpu")))
-        return PeftModel.from_pretrained(_load_weights(*base, is_text_only), folder, is_trainable=True)
+        return PeftModel.from_pretrained(_load_weights(*base, is_text_only, in_4bit), folder, is_trainable=True)
 
 
 def load_base(name: str, revision: str | None, kwargs: Kwargs, is_text_only: bool) -> PreTrainedModel | None:
@@ -130,16 +134,17 @@ def _source(name: str, kwargs: Kwargs | None) -> tuple[str, Kwargs]:
     return name, arguments
 
 
-def _load_weights(name: str, kwargs: Kwargs, is_text_only: bool = False) -> PreTrainedModel:
+def _load_weights(name: str, kwargs: Kwargs, is_text_only: bool = False, in_4bit: bool = False) -> PreTrainedModel:
     config = load_config(name, kwargs)
     loader = AutoModelForCausalLM if is_text_only else _loader_of(config)
     with _explained(f"can't load the weights of {name!r}", "give a complete, unquantized causal language model"):
-        kwargs = {**kwargs, **dequantizing(config), "output_loading_info": True}
+        kwargs = {**kwargs, **(quantizing if in_4bit else dequantizing)(config), "output_loading_info": True}
         model, report = loader.from_pretrained(name, **kwargs)
         check_scales_were_used(report["unexpected_keys"])
         if missing := report["missing_keys"]:  # transformers has filled them with random numbers.
             raise ValueError(f"{len(missing)} are missing, such as {min(missing)}")
     check_quantization(model)
+    pin_nf4_layers(model)
     return model
 
 
@@ -181,6 +186,8 @@ def _explained(failure: str, fix: str) -> Iterator[None]:
     except (OSError, ValueError, TypeError, AttributeError, ImportError, RuntimeError, SafetensorError) as error:
         if "trust_remote_code" in str(error):
             fix = """if you trust its code, set model_kwargs to {"trust_remote_code": true}"""
+        elif isinstance(error, ImportError) and "bitsandbytes" in str(error):
+            fix = "pip install 'drgrpo[bitsandbytes]'"
         elif isinstance(error, TypeError | AttributeError):
             fix = "check model_kwargs, and the model's config.json"
         cause = str(error).strip().partition("\n")[0].rstrip(".")

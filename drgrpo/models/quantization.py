@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ..utils.errors import UsageError
+from .nf4 import NF4_SETTINGS
 
 
 def dequantizing(config: Any) -> dict[str, Any]:
@@ -21,6 +22,20 @@ def dequantizing(config: Any) -> dict[str, Any]:
         return {}
     settings.dequantize = True
     return {"quantization_config": settings}
+
+
+def quantizing(config: Any) -> dict[str, Any]:
+    """The arguments with which `from_pretrained` gives weights in NF4."""
+    stated = _stated(config)
+    if not stated:
+        from transformers import BitsAndBytesConfig
+
+        return {"quantization_config": BitsAndBytesConfig(**NF4_SETTINGS)}
+    if not (stated.get("load_in_4bit") and stated.get("bnb_4bit_quant_type") == "nf4"):
+        raise UsageError(
+            "load_in_4bit needs an unquantized checkpoint or one in NF4, and this has another quantization"
+        )
+    return {}
 
 
 def check_scales_were_used(unused_keys: Iterable[str]) -> None:

@@ -19,6 +19,11 @@ def causal_lm(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def base_of(module: Any) -> Any:
+    """The layer under any LoRA."""
+    return module.base_layer if hasattr(module, "lora_A") else module
+
+
 def forward_is_stock(model: Any) -> bool:
     """Whether `model.forward` computes what its class's does, but for precision."""
     return all(_home(wrapper) in _HARMLESS_MODULES for wrapper in _wrappers(model))

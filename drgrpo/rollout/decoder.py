@@ -15,7 +15,8 @@ import custom_ops as ops
 from ..models.recurrence import RecurrenceShape
 from ..models.spec import LayerShape, Shape
 from .pages import SPARE_PAGE
-from .weights import Layer, Weights
+from .unmerged import Unmerged
+from .weights import Layer, Matrix, Weights
 
 # Not cuDNN, which builds a plan for each new prompt length.
 _PREFILL_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -139,7 +140,7 @@ class Decoder:
     def run_layers(self, residual: Tensor, attend: Attend, states: States | None = None) -> None:
         """Add every layer's output to `residual` [tokens, hidden]."""
         for index, (shape, layer) in enumerate(zip(self.shape.layers, self.weights.layers, strict=True)):
-            qkv = ops.norm_linear(residual, layer.qkv, layer.qkv_bias, shape.attention_eps, gated=False)
+            qkv = _project(residual, layer, shape)
             if shape.recurrence:
                 assert states is not None
                 mixed = _recur(qkv, layer, shape.recurrence, self.cache[index], states)
@@ -157,6 +158,13 @@ class Decoder:
     def _embed(self, tokens: Tensor) -> Tensor:
         embedded, scale = F.embedding(tokens, self.weights.embedding), self.weights.embedding_scale
         return embedded if scale is None else embedded * scale
+
+
+def _project(residual: Tensor, layer: Layer, shape: LayerShape) -> Tensor:
+    """A layer's first norm and product."""
+    if isinstance(layer.qkv, Unmerged):
+        return layer.qkv.norm_linear(residual, layer.qkv_bias, shape.attention_eps)
+    return ops.norm_linear(residual, layer.qkv, layer.qkv_bias, shape.attention_eps, gated=False)
 
 
 def _attend(qkv: Tensor, shape: LayerShape, index: int, attend: Attend) -> Tensor:
@@ -180,6 +188,9 @@ def _recur(x: Tensor, layer: Layer, shape: RecurrenceShape, stored: tuple[Tensor
 
 def _gate(residual: Tensor, layer: Layer, shape: LayerShape) -> Tensor:
     """The MLP, from its norm to its down projection's input."""
+    if isinstance(layer.gate_up, Unmerged):
+        product = layer.gate_up.norm_linear(residual, layer.gate_up_bias, shape.mlp_eps)
+        return ops.gated_activation(*product.chunk(2, dim=1), shape.activation)
     is_swiglu = shape.activation == "silu"
     product = ops.norm_linear(residual, layer.gate_up, layer.gate_up_bias, shape.mlp_eps, gated=is_swiglu)
     if is_swiglu:
@@ -188,9 +199,12 @@ def _gate(residual: Tensor, layer: Layer, shape: LayerShape) -> Tensor:
     return F.gelu(gate, approximate="tanh").mul_(up)
 
 
-def _add(residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gains: Tensor | None, eps: float) -> None:
+def _add(residual: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, gains: Tensor | None, eps: float) -> None:
     """Add a block's last product, through a norm if there are `gains`."""
-    if gains is None:
-        ops.add_linear(x, weight, bias, residual)
+    if gains is not None:
+        product = weight.linear(x, bias) if isinstance(weight, Unmerged) else F.linear(x, weight, bias)
+        residual += ops.rms_norm(product, gains, eps)
+    elif isinstance(weight, Unmerged):
+        weight.add_linear(x, bias, residual)
     else:
-        residual += ops.rms_norm(F.linear(x, weight, bias), gains, eps)
+        ops.add_linear(x, weight, bias, residual)

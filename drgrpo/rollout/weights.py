@@ -2,6 +2,7 @@
 
 A tensor that can be used as it is, is the model's own. One that is merged or cast, or takes in LoRA or the gains of the
 RMSNorm before it, is written again at every call. So none is ever stale, and the model's are never altered.
+Weights in 4 bits are always the model's own, and only what goes with them is copied.
 """
 
 from typing import Any, NamedTuple
@@ -9,16 +10,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from custom_ops import Nf4
+
+from ..models.nf4 import is_nf4, nf4_of
 from ..models.recurrence import Recurrence
 from ..models.rope import paired_order
 from ..models.spec import LayerSpec, ModelSpec, Norm
+from ..models.wrappers import base_of
+from .unmerged import Unmerged
+
+Matrix = Tensor | Unmerged
 
 
 class Layer(NamedTuple):
-    qkv: Tensor
-    output: Tensor
-    gate_up: Tensor
-    down: Tensor
+    qkv: Matrix
+    output: Matrix
+    gate_up: Matrix
+    down: Matrix
     qk_norm: Tensor | None = None
     qkv_bias: Tensor | None = None
     output_bias: Tensor | None = None
@@ -44,14 +52,15 @@ class Weights(NamedTuple):
     @property
     def identity(self) -> list[Any]:
         """Equal for two sets of weights if a CUDA graph recorded on one reads the other."""
-        tensors = [*self[1:], *(x for layer in self.layers for x in layer)]
+        fields = [*self[1:], *(x for layer in self.layers for x in layer)]
+        tensors = [x for field in fields for x in (field.tensors() if isinstance(field, Unmerged) else (field,))]
         return [None if x is None else (x.data_ptr(), x.shape, x.dtype) for x in tensors]
 
 
 class _Part(NamedTuple):
     """A parameter, plus `scale * up @ down` for each LoRA adapter on it, with its columns times `gains`.
 
-    `offset` is added to it, and `order` picks its rows.
+    `offset` is added to it, and `order` picks its rows. If there is `nf4`, that is what the parameter stands for.
     """
 
     base: Tensor
@@ -59,6 +68,7 @@ class _Part(NamedTuple):
     gains: Tensor | None = None
     offset: float = 0.0
     order: Tensor | None = None
+    nf4: Nf4 | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -66,12 +76,20 @@ class _Part(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return len(self.base if self.order is None else self.order)
+        return self.stored_rows if self.order is None else len(self.order)
+
+    @property
+    def stored_rows(self) -> int:
+        return (self.nf4 or self.base).shape[0]
+
+
+_Key = tuple[int | str, ...]
 
 
 class WeightReader:
     def __init__(self) -> None:
-        self._copies: dict[tuple[int, str], Tensor] = {}
+        self._copies: dict[_Key, Tensor] = {}
+        self._previous: dict[_Key, Tensor] = {}
 
     def read(self, spec: ModelSpec, dtype: torch.dtype) -> Weights:
         embedding, head = _part(spec.embedding), _part(spec.head)
@@ -81,32 +99,78 @@ class WeightReader:
         if head.base is not embedding.base or head.adapters:
             outer["head"] = [head]
         groups = [*map(_layer_parts, spec.layers), outer]
-        previous, self._copies = self._copies, {}
-        tensors: list[dict[str, Tensor]] = [{} for _ in groups]
+        self._previous, self._copies = self._copies, {}
+        fields: list[dict[str, Any]] = [{} for _ in groups]
         targets: list[tuple[Tensor, _Part]] = []
         for index, group in enumerate(groups):
             for name, parts in group.items():
                 base = parts[0].base
-                if len(parts) == 1 and parts[0].is_plain and base.dtype == dtype and base.is_contiguous():
-                    tensors[index][name] = base.detach()
-                    continue
-                sizes = [part.rows for part in parts]
-                shape, copy = (sum(sizes), *base.shape[1:]), previous.pop((index, name), None)
-                if copy is None or (copy.shape, copy.dtype, copy.device) != (shape, dtype, base.device):
-                    copy = torch.empty(shape, dtype=dtype, device=base.device)
-                tensors[index][name] = self._copies[index, name] = copy
-                targets += zip(copy.split(sizes), parts, strict=True)
+                if any(part.nf4 for part in parts):
+                    fields[index][name] = self._unmerged((index, name), parts, dtype)
+                elif len(parts) == 1 and parts[0].is_plain and base.dtype == dtype and base.is_contiguous():
+                    fields[index][name] = base.detach()
+                else:
+                    sizes = [part.rows for part in parts]
+                    copy = self._buffer((index, name), (sum(sizes), *base.shape[1:]), dtype, base.device)
+                    fields[index][name] = copy
+                    targets += zip(copy.split(sizes), parts, strict=True)
+        self._previous = {}
         _write(targets)
-        tensors[-1].setdefault("head", tensors[-1]["embedding"])
-        return Weights([Layer(**layer) for layer in tensors[:-1]], **tensors[-1])
+        fields[-1].setdefault("head", fields[-1]["embedding"])
+        return Weights([Layer(**layer) for layer in fields[:-1]], **fields[-1])
+
+    def _buffer(self, key: _Key, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """The one that the last call had for this key, if it still fits."""
+        copy = self._previous.pop(key, None)
+        if copy is None or (copy.shape, copy.dtype, copy.device) != (shape, dtype, device):
+            copy = torch.empty(shape, dtype=dtype, device=device)
+        self._copies[key] = copy
+        return copy
+
+    def _unmerged(self, key: _Key, parts: list[_Part], dtype: torch.dtype) -> Unmerged:
+        def kept(name: int | str, value: Tensor, dtype: torch.dtype) -> Tensor:
+            return self._buffer((*key, name), value.shape, dtype, value.device).copy_(value)
+
+        # Two parts may pick their rows from one module.
+        modules = list({id(part.base): part for part in parts}.values())
+        bases = tuple(part.nf4 or kept(index, part.base, dtype) for index, part in enumerate(modules))
+        extras = {}
+        if (gains := parts[0].gains) is not None:
+            extras["gains"] = kept("gains", gains, torch.float32)
+        if any(part.adapters for part in modules):
+            a, b = _joined_adapters(modules)
+            extras |= {"lora_a": kept("a", a, dtype), "lora_b": kept("b", b, dtype)}
+        if any(part.order is not None for part in parts):
+            extras["order"] = kept("order", _joined_order(parts, modules), torch.int64)
+        return Unmerged(bases, **extras)
+
+
+def _joined_adapters(modules: list[_Part]) -> tuple[Tensor, Tensor]:
+    """The two factors of one adapter that does the work of all."""
+    a = torch.cat([down for part in modules for _, _, down in part.adapters])
+    blocks = [
+        torch.cat([scale * up for scale, up, _ in part.adapters] or [a.new_empty(part.stored_rows, 0)], dim=1)
+        for part in modules
+    ]
+    return a, torch.block_diag(*blocks)
+
+
+def _joined_order(parts: list[_Part], modules: list[_Part]) -> Tensor:
+    """The parts' rows, as places among those of all the modules."""
+    sizes = [module.stored_rows for module in modules]
+    places = torch.arange(sum(sizes), device=parts[0].base.device).split(sizes)
+    places_of = {id(module.base): own for module, own in zip(modules, places, strict=True)}
+    return torch.cat([places_of[id(part.base)][... if part.order is None else part.order] for part in parts])
 
 
 def _part(module: Any, gains: Tensor | None = None) -> _Part:
-    if not hasattr(module, "lora_A") or module.merged or module.disable_adapters:
-        return _Part(module.weight, (), gains)
+    layer = base_of(module)
+    part = _Part(layer.weight, gains=gains, nf4=nf4_of(layer) if is_nf4(layer) else None)
+    if module is layer or module.merged or module.disable_adapters:
+        return part
     active = [name for name in module.active_adapters if name in module.lora_A]
     adapters = [(module.scaling[name], module.lora_B[name].weight, module.lora_A[name].weight) for name in active]
-    return _Part(module.weight, tuple(adapters), gains)
+    return part._replace(adapters=tuple(adapters))
 
 
 def _gains(norm: Norm) -> _Part:
@@ -125,7 +189,7 @@ def _layer_parts(layer: LayerSpec) -> dict[str, list[_Part]]:
     for name, modules in products.items():
         found[name] = [_part(module, gains.get(name)) for module in modules]
         if any(module.bias is not None for module in modules):
-            biases = [m.weight.new_zeros(len(m.weight)) if m.bias is None else m.bias for m in modules]
+            biases = [m.weight.new_zeros(m.out_features) if m.bias is None else m.bias for m in modules]
             found[f"{name}_bias"] = [_Part(bias) for bias in biases]
     for name, norm in zip(("output_norm", "down_norm"), layer.post_norms, strict=False):
         found[name] = [_gains(norm)]

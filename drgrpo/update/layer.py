@@ -14,9 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from ..models.checks import why_not_stock
+from ..models.nf4 import is_nf4
 from ..models.spec import ACTIVATIONS, LayerSpec, Norm
+from ..models.wrappers import base_of
 from .optimizer import MasterOptimizer
-from .product import Product, base_of
+from .product import Product
 from .recurrent import PlainRecurrence
 from .varlen import Attention, Layout
 
@@ -57,7 +59,7 @@ def is_plain(spec: LayerSpec) -> bool:
     return (
         is_stock(spec.module)
         and type(spec.activation) in ACTIVATIONS
-        and all(type(base) is nn.Linear for base in bases)
+        and all(type(base) is nn.Linear or is_nf4(base) for base in bases)
         and len({base.bias is None for base in bases[: len(spec.qkv)]}) == 1
         and not any(math.isnan(norm.eps) for norm in norms)
         and len({norm.eps for norm in spec.qk_norms}) <= 1

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..config import Config
+from ..models.nf4 import pin_nf4_layers
 from ..models.quantization import is_quantized
 from ..utils.errors import UsageError
 from ..utils.terminal import remark
@@ -31,6 +32,9 @@ def with_adapter(model: Any, config: Config) -> Any:
     is_whole = not (config.lora_rank or has_adapter(model) or has_inner_adapter(model))
     if is_quantized(model) and (is_whole or config.save_merged):
         raise UsageError("A quantized model takes an adapter, which is not merged: use LoRA, without save_merged.")
+    if config.load_in_4bit and not is_quantized(model):
+        raise UsageError("load_in_4bit can't quantize a model that is loaded already: give its name or folder.")
+    pin_nf4_layers(model)
     if config.lora_rank is None:
         _untie_adapters(model)
         return model

@@ -8,8 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from custom_ops import Nf4, dequantize_nf4
 from custom_ops.accumulate import add_product
 
+from ..models.nf4 import is_nf4, nf4_of
+from ..models.wrappers import base_of
 from .optimizer import MasterOptimizer
 
 
@@ -25,7 +28,7 @@ class Adapter(NamedTuple):
 
 
 class Product:
-    """The modules' results side by side. Each is an `nn.Linear`, bare or under plain LoRA, and all or none have a bias.
+    """The modules' results side by side. Each is linear, bare or under plain LoRA, and all or none have a bias.
 
     Backward takes two calls, because the kernel that takes the input's gradient is the one that recomputes the input.
     """
@@ -34,7 +37,9 @@ class Product:
         bases = [base_of(module) for module in modules]
         self._sums, self._weights = sums, [base.weight for base in bases]
         self._biases = [base.bias for base in bases if base.bias is not None]
-        self._spans = list(itertools.pairwise([0, *itertools.accumulate(map(len, self._weights))]))
+        self._matrices = [nf4_of(base) if is_nf4(base) else base.weight for base in bases]
+        self._is_quantized = any(map(is_nf4, bases))
+        self._spans = list(itertools.pairwise([0, *itertools.accumulate(x.shape[0] for x in self._matrices)]))
         self._weight_sum, self._bias_sum = map(sums.joint_gradient_of, (self._weights, self._biases))
         self._adapted = [
             (index, module, {name: (a.weight, module.lora_B[name].weight) for name, a in module.lora_A.items()})
@@ -44,7 +49,7 @@ class Product:
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, list[Adapter]]:
         """The result, added to `residual`, and the adapters that took part."""
-        weight, bias = _joined(self._weights), _joined(self._biases) if self._biases else None
+        weight, bias = self._weight(x), _joined(self._biases) if self._biases else None
         if residual is None:
             result = F.linear(x, weight, bias)
         else:
@@ -62,7 +67,7 @@ class Product:
         self, grad: Tensor, adapters: list[Adapter], total: Tensor | None = None
     ) -> tuple[Tensor, list[Tensor]]:
         """The input's gradient, added to `total` in place, and that of each adapter's `low` before its scaling."""
-        weight = _joined(self._weights)
+        weight = self._weight(grad)
         total = torch.mm(grad, weight) if total is None else total.addmm_(grad, weight)
         low_grads = []
         for adapter in adapters:
@@ -88,13 +93,21 @@ class Product:
             self._sums.add_product(a, low_grad, x, scaling)
             self._sums.add_product(b, self._columns(grad, index), low, scaling)
 
+    def _weight(self, like: Tensor) -> Tensor:
+        """All the modules' as one matrix. Those in 4 bits are written out for each use, so only one is ever held."""
+        if not self._is_quantized:
+            return _joined(self._weights)
+        joined = like.new_empty(self._spans[-1][1], self._matrices[0].shape[1])
+        for (start, stop), matrix in zip(self._spans, self._matrices, strict=True):
+            if isinstance(matrix, Nf4):
+                dequantize_nf4(joined[start:stop], *matrix)
+            else:
+                joined[start:stop] = matrix
+        return joined
+
     def _columns(self, values: Tensor, module: int) -> Tensor:
         start, stop = self._spans[module]
         return values if len(self._spans) == 1 else values.narrow(1, start, stop - start)
-
-
-def base_of(module: Any) -> Any:
-    return module.base_layer if hasattr(module, "lora_A") else module
 
 
 def _joined(weights: list[Tensor]) -> Tensor:

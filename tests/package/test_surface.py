@@ -68,7 +68,7 @@ PARAMETERS = {
     "trl.GRPOTrainer.evaluate": "eval_dataset ignore_keys metric_key_prefix",
 }
 SETTINGS = """
-    model model_kwargs dtype implementation lora_rank lora_alpha save_merged
+    model model_kwargs load_in_4bit dtype implementation lora_rank lora_alpha save_merged
     train_data eval_data prompt_column answer_column system_prompt chat_template max_prompt_length
     keep_types chat_template_kwargs
     reward reward_weights verifier reward_retries overlap_rewards truncated_completions
