@@ -18,7 +18,7 @@ BUDGETS = ("max_minutes", "max_sampled_tokens")
 MANAGED = ("seed", "output_dir", "resume", "max_steps")
 
 _FROZEN = {
-    "the model": ("model", "model_kwargs"),
+    "the model": ("model", "model_kwargs", "load_in_4bit"),
     "the splits": (
         *("train_data", "eval_data", "prompt_column", "answer_column", "system_prompt", "chat_template"),
         *("keep_types", "chat_template_kwargs", "max_prompt_length", "eval_size", "split_seed"),

@@ -132,7 +132,7 @@ def prepare_evaluation(job: EvalJob, world: World) -> tuple[Collector, Prompts, 
     check_positions(architecture, max(map(len, prompts.ids)) + config.max_completion_length)
     job.rewards.load_models(world.device)
 
-    model = load_model(*source)
+    model = load_model(*source, config.load_in_4bit)
     if job.checkpoint:
         model = _with_checkpoint(model, job.checkpoint)
     dtype = working_dtype(config, world.device)

@@ -223,7 +223,8 @@ class Trainer:
 
     def _load_models(self, job: Job, model: Any) -> Any:
         job.rewards.load_models(self.world.device)
-        model = load_model(self.config.model, self.config.model_kwargs) if self.config.model else model
+        if self.config.model:
+            model = load_model(self.config.model, self.config.model_kwargs, self.config.load_in_4bit)
         # A sharded optimizer moves each weight as it casts it.
         return model if is_sharded(self.config, self.world) else model.to(self.world.device)
 
