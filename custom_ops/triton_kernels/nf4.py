@@ -138,8 +138,8 @@ def add_linear(x: Tensor, out: Tensor, weight: Nf4) -> None:
     sums = x.new_empty(splits, rows, columns, dtype=torch.float32)
     grid, sizes = (tiles, splits, triton.cdiv(rows, tile_rows)), (rows, columns, row_blocks, split_blocks)
     launch(nf4_linear_kernel, grid, x.contiguous(), sums, *weight, *sizes, ROWS=tile_rows, COLUMNS=_TILE_COLUMNS)
-    grid = rows, triton.cdiv(columns, 512)
-    launch(add_splits_kernel, grid, sums, out, out.stride(0), columns, splits, SPLITS=_MOST_SPLITS, COLUMNS=512)
+    arguments = sums, out, out.stride(0), columns, splits
+    launch(add_splits_kernel, (rows, triton.cdiv(columns, 512)), *arguments, SPLITS=_MOST_SPLITS, COLUMNS=512)
 
 
 def _split_blocks(tiles: int, row_blocks: int, device: torch.device) -> int:
