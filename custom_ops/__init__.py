@@ -10,7 +10,7 @@ from .gated_norm import gated_norm
 from .linear import add_linear, norm_linear
 from .logprob import token_logprobs
 from .nf4 import add_nf4_linear, dequantize_nf4
-from .norm import rms_norm
+from .norm import add_rms_norm, rms_norm
 from .packed_conv import packed_conv, readers_of
 from .recurrent import causal_conv, gated_delta
 from .reference.attention import PAGE_SIZE, rotate
@@ -32,6 +32,7 @@ __all__ = [
     "adamw_step",
     "add_linear",
     "add_nf4_linear",
+    "add_rms_norm",
     "advance",
     "building_ahead",
     "causal_conv",
