@@ -25,7 +25,7 @@ def every_case(rows=3, is_double=True, dtype=torch.float32, device="cpu"):
 
 
 def call_every_kernel(device):
-    for rows, is_double in ((70, True), (3, False)):
+    for rows, is_double in ((3, True), (70, False)):
         for name, case in every_case(rows, is_double, torch.bfloat16, device).items():
             getattr(custom_ops, name)(*case)
 
