@@ -191,19 +191,15 @@ def _gate(residual: Tensor, layer: Layer, shape: LayerShape) -> Tensor:
     if isinstance(layer.gate_up, Unmerged):
         product = layer.gate_up.norm_linear(residual, layer.gate_up_bias, shape.mlp_eps)
         return ops.gated_activation(*product.chunk(2, dim=1), shape.activation)
-    is_swiglu = shape.activation == "silu"
-    product = ops.norm_linear(residual, layer.gate_up, layer.gate_up_bias, shape.mlp_eps, gated=is_swiglu)
-    if is_swiglu:
-        return product
-    gate, up = product.chunk(2, dim=1)
-    return F.gelu(gate, approximate="tanh").mul_(up)
+    is_gelu = shape.activation == "gelu_tanh"
+    return ops.norm_linear(residual, layer.gate_up, layer.gate_up_bias, shape.mlp_eps, gated=True, gelu=is_gelu)
 
 
 def _add(residual: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, gains: Tensor | None, eps: float) -> None:
     """Add a block's last product, through a norm if there are `gains`."""
     if gains is not None:
         product = weight.linear(x, bias) if isinstance(weight, Unmerged) else F.linear(x, weight, bias)
-        residual += ops.rms_norm(product, gains, eps)
+        ops.add_rms_norm(product, gains, eps, residual)
     elif isinstance(weight, Unmerged):
         weight.add_linear(x, bias, residual)
     else:
