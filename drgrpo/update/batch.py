@@ -88,18 +88,18 @@ def padded_tokens(batch: Batch) -> int:
     return len(batch) * int(batch.rows["length"].max())
 
 
-def split(batch: Batch, budget: int, cost: Callable[[Batch], int]) -> list[Batch]:
-    """Runs of rows, in order, that each have one temperature and cost at most `budget`.
+def split(batch: Batch, fits: Callable[[Batch], bool]) -> list[Batch]:
+    """Runs of rows, in order, that each have one temperature and fit.
 
-    A group is divided only if it is over the budget by itself. A row that is over it goes alone.
+    A group is divided only if it does not fit by itself. A row that does not fit goes alone.
     """
     if not len(batch):
         return []
     edges: list[int] = []
     for start, end in itertools.pairwise([*np.flatnonzero(batch.opens_group).tolist(), len(batch)]):
-        edges += [start] if cost(batch[start:end]) <= budget else range(start, end)
+        edges += [start] if fits(batch[start:end]) else range(start, end)
     cuts, temperatures = [0], batch.rows["temperature"]
     for start, end in itertools.pairwise([*edges[1:], len(batch)]):
-        if temperatures[start] != temperatures[start - 1] or cost(batch[cuts[-1] : end]) > budget:
+        if temperatures[start] != temperatures[start - 1] or not fits(batch[cuts[-1] : end]):
             cuts.append(start)
     return [batch[start:end] for start, end in itertools.pairwise([*cuts, len(batch)])]

@@ -23,10 +23,9 @@ from custom_ops.varlen import has_varlen_kernel
 from ..models.checks import undescribed_option, why_intercepted
 from ..models.spec import FAMILY_NAMES, LayerSpec, describe, family_of, trunk_of
 from ..models.wrappers import causal_lm
-from ..utils.errors import UsageError
 from .layer import ByHand, Hooks, PlainLayer, PlainNorm, is_plain, is_plain_norm
 from .optimizer import MasterOptimizer
-from .recurrent import PackedRecurrence, RecurrentLayout, kept_values, why_not_recurred
+from .recurrent import PackedRecurrence, RecurrentLayout, why_not_recurred
 from .varlen import Attention, Layout, MaskedLayout, Segment, VarlenLayout, gather, runs, to_device, varying
 
 _ATTENTION_NAME = "drgrpo_packed"
@@ -36,10 +35,7 @@ _INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction_non_strict_mode
 
 def decoder_blocks(model: nn.Module) -> list[nn.Module]:
     """The modules that gradient checkpointing recomputes."""
-    blocks: list[nn.Module] = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    if not blocks:
-        raise UsageError(f"{type(model).__name__} has no layers to checkpoint: turn gradient_checkpointing off.")
-    return blocks
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def why_not_packable(model: Any) -> str | None:
@@ -89,24 +85,14 @@ class PackedLayer:
             run_layer = functools.partial(checkpoint, run_layer, use_reentrant=False, preserve_rng_state=False)
         return run_layer(self._twin, varying(hidden, 0), rope, layout)
 
-    def values_per_token(self, hidden: int, has_kernel: bool) -> int:
-        """About what it keeps for its backward pass."""
-        (heads, kv_heads, size), mlp = self.spec.heads, self.spec.down.in_features
-        norms = 2 + len(self.spec.post_norms)
-        attention = (2 * heads + 4 * kv_heads if has_kernel else 8 * heads) * size
-        attention += 2 * heads * size * self.spec.has_output_gate
-        mixer = kept_values(self.spec.recurrence) if self.spec.recurrence else attention
-        is_lean = self.plain or self._compiled
-        return mixer + (2 * mlp + norms * hidden if is_lean else 4 * mlp + 5 * norms * hidden)
-
 
 class PackedDecoder:
     """The model between its embedding and its head. If `compiled`, every layer of attention is transformers' own."""
 
-    def __init__(self, model: Any, compiled: bool, checkpointing: bool, sums: MasterOptimizer) -> None:
+    def __init__(self, model: Any, compiled: bool, sums: MasterOptimizer) -> None:
         spec = describe(model)
         self.embedding, self.embedding_scale, self.head = spec.embedding, spec.embedding_scale, spec.head
-        self._compiled, self._checkpointing = compiled, checkpointing
+        self._compiled = compiled
         self._ropes = [rope for rope in spec.ropes if rope]
         weight = self.head.weight
         sizes = {layer.heads[2] for layer in spec.layers if not layer.recurrence}
@@ -124,14 +110,10 @@ class PackedDecoder:
             self.layers.append(PackedLayer(layer, _twin(layer, config), plain, is_compiled))
         self._norm, self._norm_hooks = spec.norm.module, Hooks(spec.norm.module)
         self._plain_norm = PlainNorm(spec.norm, kernels, sums) if not compiled and is_plain_norm(spec.norm) else None
-        values = [layer.values_per_token(self.head.in_features, self._has_kernel) for layer in self.layers]
-        kept = len(values) * self.head.in_features if checkpointing else sum(values)
-        self.bytes_per_token = (kept + 3 * max(values)) * weight.itemsize
-        """About what a token holds at the peak of a forward and backward pass."""
 
-    def __call__(self, embedded: Tensor, segments: Sequence[Segment], wanted: np.ndarray) -> Tensor:
+    def __call__(self, embedded: Tensor, segments: Sequence[Segment], wanted: np.ndarray, recomputes: bool) -> Tensor:
         """Final hidden states at the places `wanted`, from the embeddings [tokens, hidden] that `segments` cover."""
-        return self._run(self.layers, embedded, segments, wanted)
+        return self._run(self.layers, embedded, segments, wanted, recomputes)
 
     def rehearse(self, trains: bool) -> None:
         """Take two tokens through one plain layer of each kind, and back if the model `trains`."""
@@ -142,12 +124,17 @@ class PackedDecoder:
             return
         embedded = self.head.weight.new_zeros(2, self.head.in_features)
         with torch.set_grad_enabled(trains), torch.autograd.set_multithreading_enabled(False):
-            hidden = self._run(list(kinds.values()), embedded, [Segment(range(2))], np.arange(2))
+            hidden = self._run(list(kinds.values()), embedded, [Segment(range(2))], np.arange(2), False)
             if trains:
                 hidden.backward(hidden.detach())
 
     def _run(
-        self, layers: Sequence[PackedLayer], hidden: Tensor, segments: Sequence[Segment], wanted: np.ndarray
+        self,
+        layers: Sequence[PackedLayer],
+        hidden: Tensor,
+        segments: Sequence[Segment],
+        wanted: np.ndarray,
+        recomputes: bool,
     ) -> Tensor:
         device = hidden.device
         positions = runs([range(len(each.prefix), len(each.prefix) + len(each.own)) for each in segments])
@@ -169,7 +156,7 @@ class PackedDecoder:
         with _compiler_settings() if self._compiled else contextlib.nullcontext():
             for layer in layers:
                 own_layout = recurrent_layout if layer.spec.recurrence else layout
-                hidden = layer(hidden, tables[layer.spec.rope], own_layout, self._checkpointing)
+                hidden = layer(hidden, tables[layer.spec.rope], own_layout, recomputes)
             places = to_device(wanted, device)
             if self._plain_norm and not self._norm_hooks:
                 return gather(ByHand.apply(hidden, self._plain_norm.forward, False), places)

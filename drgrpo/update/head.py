@@ -23,21 +23,9 @@ class ChunkedScorer(abc.ABC):
     def __init__(self, head: nn.Linear, sums: MasterOptimizer) -> None:
         self._head, self._sums = head, sums
 
-    @property
     @abc.abstractmethod
-    def bytes_per_token(self) -> int:
-        """About what a token holds before the head, at the peak of a forward and backward pass."""
-
-    @abc.abstractmethod
-    def _forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _forward(self, batch: Batch, recomputes: bool) -> tuple[Tensor, Tensor]:
         """The hidden state that predicts each target, and the targets."""
-
-    def tokens_within(self, memory: int) -> int:
-        """About how many tokens can go forward and backward in `memory` bytes."""
-        head, layers = self._head.weight, self.bytes_per_token
-        scratch = logprob.GPU_SCRATCH_BYTES if head.is_cuda else logprob.CPU_SCRATCH_BYTES
-        # Logits grow with the tokens only until they fill the scratch.
-        return max(memory // (layers + len(head) * head.itemsize), (memory - scratch) // layers)
 
     def rehearse(self, trains: bool) -> None:
         """Call the kernels of a pass, on one token and with no effect."""
@@ -48,10 +36,10 @@ class ChunkedScorer(abc.ABC):
     @torch.no_grad()
     def score(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The log-probability and the entropy at every target, in order."""
-        hidden, targets = self._forward(batch)
+        hidden, targets = self._forward(batch, recomputes=False)
         return logprob.token_logprobs(hidden, self._head.weight, targets, batch.temperature)
 
-    def backward(self, batch: Batch, loss_of: LossOf) -> tuple[Tensor, Tensor]:
+    def backward(self, batch: Batch, loss_of: LossOf, recomputes: bool) -> tuple[Tensor, Tensor]:
         """Add the loss's gradient to the weights'. Returns what `score` does."""
 
         @torch.enable_grad()
@@ -60,7 +48,7 @@ class ChunkedScorer(abc.ABC):
             return torch.autograd.grad(loss_of(span, logprobs), logprobs)[0]
 
         with record_function("drgrpo.scoring"):
-            hidden, targets = self._forward(batch)
+            hidden, targets = self._forward(batch, recomputes)
         with record_function("drgrpo.backward"):
             head = self._head.weight
             logprobs, entropy, hidden_gradient = logprob.backpropagate_logprobs(

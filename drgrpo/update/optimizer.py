@@ -31,7 +31,7 @@ class MasterOptimizer:
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, config: Config, world: World) -> None:
         self._world, self._max_norm, self._is_float32 = world, config.max_grad_norm, dtype == torch.float32
-        self.steps_begun = 0
+        self.dtype, self.steps_begun = dtype, 0
         self.weights: dict[str, Tensor] = {name: x for name, x in model.named_parameters() if x.requires_grad}
         """The working weights that train."""
         sizes = {name: weight.numel() for name, weight in self.weights.items()}

@@ -23,19 +23,15 @@ class PackedScorer(ChunkedScorer):
         super().__init__(decoder.head, sums)
         self.decoder = decoder
 
-    @property
-    def bytes_per_token(self) -> int:
-        return self.decoder.bytes_per_token
-
     def rehearse(self, trains: bool) -> None:
         super().rehearse(trains)
         self.decoder.rehearse(trains)
 
-    def _forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _forward(self, batch: Batch, recomputes: bool) -> tuple[Tensor, Tensor]:
         packing = pack(batch)
         places = upload(np.concatenate([packing.read, packing.targets]), batch.tokens.device)
         ids, targets = batch.tokens[places].split([len(packing.read), len(packing.targets)])
-        return self.decoder(self._embed(ids), packing.segments, packing.predictors), targets
+        return self.decoder(self._embed(ids), packing.segments, packing.predictors, recomputes), targets
 
     def _embed(self, ids: Tensor) -> Tensor:
         """Adds the gradient to the rows that were read. Autograd would build one of the whole table for each pass."""

@@ -50,21 +50,14 @@ class Padding(NamedTuple):
 
 
 class PaddedModel:
-    def __init__(self, model: Any, checkpointing: bool) -> None:
+    def __init__(self, model: Any) -> None:
         self._model = model
-        self._checkpointed = decoder_blocks(model) if checkpointing else []
         self._trims_logits = "logits_to_keep" in inspect.signature(causal_lm(model).forward).parameters
 
-    @property
-    def bytes_per_token(self) -> int:
-        config = self._model.config.get_text_config()
-        layers = 2 + config.num_hidden_layers // 16 if self._checkpointed else config.num_hidden_layers
-        return layers * 48 * config.hidden_size * self._model.dtype.itemsize
-
-    def logits(self, rows: Padding) -> Tensor:
+    def logits(self, rows: Padding, recomputes: bool) -> Tensor:
         inputs = {"input_ids": rows.ids[:, :-1], "attention_mask": rows.mask[:, :-1].long()}
         trim = {"logits_to_keep": rows.ids.shape[1] - rows.first_column} if self._trims_logits else {}
-        with _checkpointing(self._checkpointed if torch.is_grad_enabled() else ()):
+        with _checkpointing(decoder_blocks(self._model) if recomputes else ()):
             return self._model(**inputs, use_cache=False, **trim).logits
 
 
@@ -73,29 +66,27 @@ class PaddedScorer:
 
     cost = staticmethod(padded_tokens)
 
-    def __init__(self, model: Any, checkpointing: bool) -> None:
-        self._model, self._vocabulary = PaddedModel(model, checkpointing), model.config.get_text_config().vocab_size
-
-    def tokens_within(self, memory: int) -> int:
-        """About how many tokens can go forward and backward in `memory` bytes."""
-        return memory // (self._model.bytes_per_token + 20 * self._vocabulary)
+    def __init__(self, model: Any) -> None:
+        self._model = PaddedModel(model)
 
     @torch.no_grad()
     def score(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The log-probability and the entropy at every target, in order."""
-        return self._score(batch)
+        return self._score(batch, recomputes=False)
 
-    def backward(self, batch: Batch, loss_of: LossOf) -> tuple[Tensor, Tensor]:
+    def backward(self, batch: Batch, loss_of: LossOf, recomputes: bool) -> tuple[Tensor, Tensor]:
         """Add the loss's gradient to the weights'. Returns what `score` does."""
         with record_function("drgrpo.scoring"):
-            logprobs, entropy = self._score(batch)
+            logprobs, entropy = self._score(batch, recomputes)
         with record_function("drgrpo.backward"):
             loss_of(slice(0, len(logprobs)), logprobs).backward()
         return logprobs.detach(), entropy
 
-    def _score(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _score(self, batch: Batch, recomputes: bool) -> tuple[Tensor, Tensor]:
         rows = Padding.of(batch)
-        distribution = (rows.predictors(self._model.logits(rows)).float() / batch.temperature).log_softmax(-1)
+        distribution = (rows.predictors(self._model.logits(rows, recomputes)).float() / batch.temperature).log_softmax(
+            -1
+        )
         entropy = torch.special.entr(distribution.detach().exp()).sum(-1)
         return distribution.gather(-1, rows.targets[:, None]).squeeze(-1), entropy
 
@@ -105,15 +96,11 @@ class PaddedChunkedScorer(ChunkedScorer):
 
     cost = staticmethod(padded_tokens)
 
-    def __init__(self, model: Any, checkpointing: bool, sums: MasterOptimizer) -> None:
+    def __init__(self, model: Any, sums: MasterOptimizer) -> None:
         super().__init__(model.get_output_embeddings(), sums)
-        self._model = PaddedModel(model, checkpointing)
+        self._model = PaddedModel(model)
 
-    @property
-    def bytes_per_token(self) -> int:
-        return self._model.bytes_per_token
-
-    def _forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _forward(self, batch: Batch, recomputes: bool) -> tuple[Tensor, Tensor]:
         rows, taken = Padding.of(batch), list[Tensor]()
 
         def take(_head: Any, inputs: tuple[Tensor]) -> Tensor:
@@ -122,7 +109,7 @@ class PaddedChunkedScorer(ChunkedScorer):
             return inputs[0][:, :1].detach()
 
         with self._head.register_forward_pre_hook(take):
-            self._model.logits(rows)
+            self._model.logits(rows, recomputes)
         return rows.predictors(taken[0]).to(self._head.weight.dtype), rows.targets
 
 

@@ -1,5 +1,6 @@
 """Log-probabilities of any number of rows, and their gradient, within the memory there is."""
 
+import functools
 import gc
 import warnings
 from collections.abc import Callable
@@ -11,9 +12,11 @@ from torch import Tensor
 from custom_ops.backends import leave_fast_path, triton_or_torch
 
 from ..config import Config
-from ..utils.memory import free_bytes
+from ..utils import memory
+from ..utils.errors import UsageError
 from .batch import Batch, split
-from .forward import PackedDecoder, why_not_packable
+from .footprint import MicroBatches, Passes
+from .forward import PackedDecoder, decoder_blocks, why_not_packable
 from .head import ChunkedScorer, LossOf, has_plain_head
 from .metrics import UpdateWarning
 from .optimizer import MasterOptimizer
@@ -24,13 +27,8 @@ Scorer = PackedScorer | PaddedChunkedScorer | PaddedScorer
 Scores = tuple[Tensor, Tensor]
 """The log-probability of each target, and the entropy of the distribution that it came from."""
 
-# Past this many tokens a GPU's products are at full speed, and more would only take memory.
-_ENOUGH_TOKENS = 9216
-# Small models wait on launches at that size, so they may go on to fill this much.
-_SMALL_MEMORY = 2 << 30
 # Not taken from free memory, because the order of a sum decides its last bits and a resumed run must repeat them.
 _CPU_MEMORY = 3 << 30
-_USABLE_SHARE = 0.85
 
 
 class Policy:
@@ -38,79 +36,91 @@ class Policy:
 
     def __init__(self, model: Any, config: Config, optimizer: MasterOptimizer) -> None:
         self._device, self._optimizer = model.device, optimizer
-        self._budget = config.micro_batch_tokens
         self._ceiling: int | None = None
-        self._scorer: Scorer = PaddedScorer(model, config.gradient_checkpointing)
-        if config.implementation == "stock":
-            return
-        if reason := why_not_packable(model):
-            is_chunked = has_plain_head(model)
-            leave_fast_path(f"{reason}, so the update runs on padded rows" + " with whole logits" * (not is_chunked))
-            if is_chunked:
-                self._scorer = PaddedChunkedScorer(model, config.gradient_checkpointing, optimizer)
-            return
-        compiled = bool(config.compile_layers)
-        if compiled and self._device.type == "cuda" and triton_or_torch(self._device) == "torch":
-            compiled = False
-        decoder = PackedDecoder(model, compiled, config.gradient_checkpointing, optimizer)
-        self._scorer = PackedScorer(decoder, optimizer)
+        self._scorer = _scorer_of(model, config, optimizer)
+        sizes = model, config, optimizer.dtype, self._device
+        if isinstance(self._scorer, PackedScorer):
+            self._passes = Passes.packed(*sizes)
+        else:
+            self._passes = Passes.padded(*sizes, is_chunked=isinstance(self._scorer, ChunkedScorer))
 
     def score(self, batch: Batch) -> Scores:
         """With no gradient."""
-        return self._in_micro_batches(batch, lambda scorer, part: scorer.score(part))
+        return self._in_micro_batches(batch, lambda part, _: self._scorer.score(part), trains=False)
 
     def differentiate(self, batch: Batch, loss_of: LossOf) -> Scores:
         """Leave the loss's gradient in the optimizer. `loss_of` gets spans of the whole batch's targets."""
 
-        def backward(scorer: Scorer, part: Batch) -> Scores:
+        def backward(part: Batch, recomputes: bool) -> Scores:
             offset = part.target_span.start
+
+            def loss_of_part(span: slice, logprobs: Tensor) -> Tensor:
+                return loss_of(slice(offset + span.start, offset + span.stop), logprobs)
+
             with torch.enable_grad():
-                scores = scorer.backward(part, lambda at, x: loss_of(slice(offset + at.start, offset + at.stop), x))
+                scores = self._scorer.backward(part, loss_of_part, recomputes)
             self._optimizer.collect_gradients()
             return scores
 
-        return self._in_micro_batches(batch, backward, reset=self._optimizer.zero_gradients)
+        return self._in_micro_batches(batch, backward, trains=True)
 
     def rehearse(self, trains: bool) -> None:
         """Call each kernel that a pass will, for `builds.rehearsing`. What it adds to the gradients means nothing."""
         if isinstance(self._scorer, ChunkedScorer):
             self._scorer.rehearse(trains)
 
-    def _in_micro_batches(
-        self,
-        batch: Batch,
-        run: Callable[[Scorer, Batch], Scores],
-        reset: Callable[[], None] = lambda: None,
-    ) -> Scores:
+    def _in_micro_batches(self, batch: Batch, run: Callable[[Batch, bool], Scores], trains: bool) -> Scores:
         """Out of memory, all of it starts again: the failed part may have added some of its gradient already."""
-        scorer = self._scorer
         logprobs, entropy = torch.empty(2, len(batch.sampled_logprobs), device=self._device)
         while True:
-            reset()
+            if trains:
+                self._optimizer.zero_gradients()
+            plan = self._plan(batch, trains)
             try:
-                for part in split(batch, self._plan(scorer), scorer.cost):
-                    logprobs[part.target_span], entropy[part.target_span] = run(scorer, part)
+                for part in split(batch, functools.partial(self._fits, plan)):
+                    logprobs[part.target_span], entropy[part.target_span] = run(part, plan.recomputes)
                 return logprobs, entropy
             except torch.OutOfMemoryError as error:
-                if len(part) == 1:
+                if len(part) == 1 and (plan.recomputes or not trains or not self._passes.recomputing):
                     raise torch.OutOfMemoryError(
-                        f"One row of {part.rows['length'][0]} tokens does not fit in memory: set "
-                        "gradient_checkpointing or lora_rank, or lower max_completion_length."
+                        f"One row of {part.rows['length'][0]} tokens does not fit in memory: lower "
+                        "max_completion_length or max_prompt_length, or free some of the GPU's memory."
                     ) from error
             # Outside the handler, whose traceback holds the activations.
-            self._ceiling = scorer.cost(part) // 2
-            message = f"drgrpo: out of memory, so micro-batches now hold at most {self._ceiling} tokens."
-            warnings.warn(message, UpdateWarning, stacklevel=2)
+            warnings.warn(f"drgrpo: out of memory, so {self._shrink(part)}.", UpdateWarning, stacklevel=2)
             gc.collect()
             torch.cuda.empty_cache()
 
-    def _plan(self, scorer: Scorer) -> int:
-        """The tokens of a micro-batch."""
-        if self._budget is not None:
-            budget = self._budget
-        elif self._device.type == "cuda":
-            useful = max(_ENOUGH_TOKENS, scorer.tokens_within(_SMALL_MEMORY))
-            budget = min(useful, scorer.tokens_within(int(free_bytes(self._device) * _USABLE_SHARE)))
+    def _plan(self, batch: Batch, trains: bool) -> MicroBatches:
+        free = memory.gpu_free_bytes(self._device)
+        if free is None or not len(batch):
+            plan = self._passes.within(_CPU_MEMORY)
         else:
-            budget = scorer.tokens_within(_CPU_MEMORY)
-        return budget if self._ceiling is None else min(budget, self._ceiling)
+            plan = self._passes.on_a_gpu(free, int(batch.rows["length"].max()), self._scorer.cost(batch), trains)
+        return plan if self._ceiling is None else plan._replace(tokens=min(plan.tokens, self._ceiling))
+
+    def _fits(self, plan: MicroBatches, part: Batch) -> bool:
+        return plan.hold(self._scorer.cost(part), len(part))
+
+    def _shrink(self, failed: Batch) -> str:
+        """For the rest of the run. Returns what was given up."""
+        if len(failed) == 1:
+            self._passes = self._passes.always_recomputing()
+            return "activations are now recomputed"
+        self._ceiling = self._scorer.cost(failed) // 2
+        return f"micro-batches now hold at most {self._ceiling} tokens"
+
+
+def _scorer_of(model: Any, config: Config, optimizer: MasterOptimizer) -> Scorer:
+    if config.gradient_checkpointing and not decoder_blocks(model):
+        raise UsageError(f"{type(model).__name__} has no layers to checkpoint: turn gradient_checkpointing off.")
+    if config.implementation == "stock":
+        return PaddedScorer(model)
+    if reason := why_not_packable(model):
+        is_chunked = has_plain_head(model)
+        leave_fast_path(f"{reason}, so the update runs on padded rows" + " with whole logits" * (not is_chunked))
+        return PaddedChunkedScorer(model, optimizer) if is_chunked else PaddedScorer(model)
+    compiled = bool(config.compile_layers)
+    if compiled and model.device.type == "cuda" and triton_or_torch(model.device) == "torch":
+        compiled = False
+    return PackedScorer(PackedDecoder(model, compiled, optimizer), optimizer)

@@ -40,9 +40,9 @@ def check_teacher(config: Config, student: Any, tokenizer: Any, longest: float) 
         )
 
 
-def load_teacher(config: Config, dtype: torch.dtype, device: torch.device) -> Any:
+def load_teacher(config: Config, dtype: torch.dtype) -> Any:
     assert config.teacher is not None
     teacher = load_model(config.teacher, of_another_model(config.model_kwargs)).requires_grad_(False).eval()
     for weight in teacher.parameters():
         cast(weight, dtype)
-    return teacher.to(device)
+    return teacher

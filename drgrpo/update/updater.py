@@ -17,6 +17,7 @@ from ..config import Config
 from ..models.limits import eos_ids
 from ..models.quantization import check_quantization
 from ..trajectory import Rollout, SamplingParams, Trajectory, to_trajectories
+from ..utils import memory
 from ..utils.distributed import World
 from ..utils.errors import UsageError
 from ..utils.terminal import remark
@@ -36,7 +37,8 @@ from .teacher import load_teacher
 class Updater:
     """Owns the weights while they train. `model` is cast in place to the working precision, with dropout off."""
 
-    def __init__(self, model: Any, config: Config, world: World) -> None:
+    def __init__(self, model: Any, config: Config, world: World, teacher: Any = None) -> None:
+        """`teacher` is that of `config`, if it is loaded already."""
         check_quantization(model)
         self.model = with_adapter(model, config).eval()
         if not any(weight.requires_grad for weight in self.model.parameters()):
@@ -60,7 +62,7 @@ class Updater:
         self._gathered: tuple[int, dict[str, Tensor]] | None = None
         self._teacher: Policy | None = None
         if config.teacher:
-            teacher = load_teacher(config, dtype, self.model.device)
+            teacher = (load_teacher(config, dtype) if teacher is None else teacher).to(self.model.device)
             self._teacher = Policy(teacher, config, self.optimizer)
             self._frozen += teacher.parameters()
         if has_kernels(self.model.device):
@@ -131,7 +133,7 @@ class Updater:
 
     def release(self) -> None:
         """Give back the memory that the allocator keeps between steps only for speed."""
-        torch.cuda.empty_cache()
+        memory.empty_cache(self.model.device)
 
     def frozen_digest(self) -> str:
         """Of the weights that training needs and `save_state` leaves out."""

@@ -9,7 +9,20 @@ def free_bytes(device: torch.device) -> int:
     """With what the allocator has cached, and within any cap from `torch.cuda.set_per_process_memory_fraction`."""
     free, total = torch.cuda.mem_get_info(device)
     cap = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    return min(free + _bytes(device, "reserved", "current"), cap) - _bytes(device, "allocated", "current")
+    taken = _bytes(device, "allocated", "current") + pooled_bytes(device)
+    return min(free + _bytes(device, "reserved", "current"), cap) - taken
+
+
+def gpu_free_bytes(device: torch.device) -> int | None:
+    """None on a CPU, where nothing follows free memory: the order of a sum must be the same in a resumed run."""
+    return free_bytes(device) if device.type == "cuda" else None
+
+
+def empty_cache(device: torch.device) -> None:
+    """Give back the allocator's blocks. A workspace of cuBLAS would keep the whole of one that it was cut from."""
+    if device.type == "cuda":
+        torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
 
 
 def peak_bytes(device: torch.device) -> int:

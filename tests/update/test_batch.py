@@ -30,7 +30,7 @@ def trajectories_of(shape, vocabulary=10_000):
 @given(shapes, st.integers(1, 80), st.sampled_from([packed_tokens, padded_tokens]))
 def test_a_split_keeps_every_row_in_order_and_every_group_that_fits(shape, budget, cost):
     batch = Batch.of(trajectories_of(shape), torch.device("cpu"))
-    parts = split(batch, budget, cost)
+    parts = split(batch, lambda part: cost(part) <= budget)
     assert np.concatenate([part.rows for part in parts]).tolist() == batch.rows.tolist()
     assert all(cost(part) <= budget or len(part) == 1 for part in parts)
     assert all(len(set(part.rows["temperature"])) == 1 for part in parts)

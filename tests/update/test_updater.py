@@ -237,8 +237,9 @@ def test_a_row_that_never_fits_names_the_fix_and_leaves_the_weights(batch):
     updater = make_updater(small_model())
     before = masters(updater)
     updater.model.model.norm.register_forward_hook(fail)
-    with pytest.warns(UpdateWarning), pytest.raises(torch.OutOfMemoryError, match="gradient_checkpointing"):
+    with pytest.warns(UpdateWarning) as warned, pytest.raises(torch.OutOfMemoryError, match="max_completion_length"):
         batch.step(updater, 1.0)
+    assert "now recomputed" in str(warned[-1].message)
     assert distance(masters(updater), before) == 0
 
 
