@@ -1,8 +1,14 @@
 """How much cache and how many rows some sequences could use, and how much of that a memory budget allows."""
 
+import math
 from collections.abc import Collection
 from typing import NamedTuple
 
+import torch
+
+from custom_ops import PAGE_SIZE
+
+from ..models.spec import Shape
 from ..utils.errors import BudgetError
 from .pages import pages_for, prompt_pages
 from .sequence import Sequence
@@ -22,6 +28,17 @@ class Costs(NamedTuple):
     """Of all the recurrent layers, if the model has any."""
 
 
+class PrefillCosts(NamedTuple):
+    """About what a prefill takes while it runs, in bytes."""
+
+    token: int
+    slot: int
+    """An extension copies a layer's earlier keys and values, and again for every query head."""
+
+    def bytes(self, tokens: int, slots: int) -> int:
+        return tokens * self.token + slots * self.slot
+
+
 class Capacity(NamedTuple):
     rows: int = 0
     pages: int = 0
@@ -39,9 +56,16 @@ class Capacity(NamedTuple):
         own = [pages - shared[sequence.request] for pages, sequence in zip(whole, sequences, strict=True)]
         rows = _batch_size(len(own))
         pages = sum(sorted(shared.values())[-rows:]) + sum(sorted(own)[-rows:])
-        step = 1 << max(pages.bit_length() - 3, 5)
         states = rows + _batch_size(sum(each.has_siblings for each in one_of_each.values())) if has_states else 0
-        return cls(rows, -(-pages // step) * step, max(whole), states)
+        return cls(rows, _round_pages(pages), max(whole), states)
+
+    @classmethod
+    def for_groups(cls, prompts: int, n: int, prompt_length: int, new_tokens: int, has_states: bool) -> "Capacity":
+        """The most that is `wanted_by` `n` sequences of each of some prompts, none of them longer than that."""
+        shared, own = -(-(prompt_length - 1) // PAGE_SIZE), -(-new_tokens // PAGE_SIZE)
+        rows = _batch_size(prompts * n)
+        pages = min(prompts, rows) * shared + min(prompts * n, rows) * own
+        return cls(rows, _round_pages(pages), shared + own, rows + _batch_size(prompts) if has_states else 0)
 
     def union(self, other: "Capacity") -> "Capacity":
         return Capacity(*map(max, self, other))
@@ -74,6 +98,36 @@ class Capacity(NamedTuple):
         """Whether its longest row fits, and at least half of the rest."""
         has_half = 2 * self.rows >= wanted.rows and 2 * self.pages >= wanted.pages and 2 * self.states >= wanted.states
         return has_half and min(self.pages, self.row_pages) >= wanted.row_pages
+
+
+def costs_of(shape: Shape, dtype: torch.dtype) -> Costs:
+    logits_and_activations = shape.vocabulary + _activations(shape)
+    # And a byte an id, for whether the row has seen it.
+    row = logits_and_activations * dtype.itemsize + shape.vocabulary
+    keys_and_values = 2 * sum(layer.kv_heads * layer.head_size for layer in shape.layers)
+    histories = sum(math.prod(recurrence.history) for recurrence in shape.recurrences) * dtype.itemsize
+    states = sum(math.prod(recurrence.state) for recurrence in shape.recurrences) * state_dtype(dtype).itemsize
+    return Costs(row=row, page=keys_and_values * PAGE_SIZE * dtype.itemsize, state=histories + states)
+
+
+def prefill_costs_of(shape: Shape, dtype: torch.dtype) -> PrefillCosts:
+    copies = max(2 * (layer.heads + layer.kv_heads) * layer.head_size for layer in shape.layers)
+    return PrefillCosts(token=_activations(shape) * dtype.itemsize, slot=copies * dtype.itemsize)
+
+
+def state_dtype(dtype: torch.dtype) -> torch.dtype:
+    """A state is rounded again at every token, which half precision would not survive."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _activations(shape: Shape) -> int:
+    """About the most values that a token has at once."""
+    return 3 * max(layer.mlp for layer in shape.layers) + 8 * shape.hidden
+
+
+def _round_pages(pages: int) -> int:
+    step = 1 << max(pages.bit_length() - 3, 5)
+    return -(-pages // step) * step
 
 
 def _batch_size(count: int) -> int:

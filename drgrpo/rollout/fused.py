@@ -10,8 +10,8 @@ import custom_ops
 
 from ..models.spec import describe
 from ..utils.memory import free_bytes
-from .capacity import Capacity, Costs
-from .runner import Runner, costs_of
+from .capacity import Capacity, Costs, costs_of
+from .runner import Runner
 from .scheduler import Scheduler
 from .sequence import Sequence, check_finite
 from .weights import WeightReader

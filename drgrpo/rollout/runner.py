@@ -1,7 +1,6 @@
 """The device's side of a rollout: the cache, the rows' state, and the step that moves them on."""
 
 import functools
-import math
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from ..models.spec import LayerShape, Shape
 from ..trajectory import SamplingParams
 from ..utils import cuda_graphs
 from ..utils.transfers import Download, upload
-from .capacity import BATCH_SIZES, Capacity, Costs
+from .capacity import BATCH_SIZES, Capacity, state_dtype
 from .decoder import Decoder, Places
 from .pages import shared_pages
 from .prefill import Prefiller
@@ -31,27 +30,12 @@ _TAIL_SIZES = (1, 2, 4)
 _IDLE_ROW = np.array([-1 if field == "slot" else 0 for field in Rows._fields])
 
 
-def costs_of(shape: Shape, dtype: torch.dtype) -> Costs:
-    logits_and_activations = shape.vocabulary + 3 * max(layer.mlp for layer in shape.layers) + 8 * shape.hidden
-    # And a byte an id, for whether the row has seen it.
-    row = logits_and_activations * dtype.itemsize + shape.vocabulary
-    keys_and_values = 2 * sum(layer.kv_heads * layer.head_size for layer in shape.layers)
-    histories = sum(math.prod(recurrence.history) for recurrence in shape.recurrences) * dtype.itemsize
-    states = sum(math.prod(recurrence.state) for recurrence in shape.recurrences) * _state_dtype(dtype).itemsize
-    return Costs(row=row, page=keys_and_values * ops.PAGE_SIZE * dtype.itemsize, state=histories + states)
-
-
-def _state_dtype(dtype: torch.dtype) -> torch.dtype:
-    """A state is rounded again at every token, which half precision would not survive."""
-    return torch.promote_types(dtype, torch.float32)
-
-
 def _new_cache(layer: LayerShape, capacity: Capacity, like: Tensor) -> tuple[Tensor, Tensor]:
     if not layer.recurrence:
         size = capacity.pages + 1, layer.kv_heads, ops.PAGE_SIZE, layer.head_size
         return like.new_empty(size), like.new_empty(size)
     histories = like.new_empty(capacity.states + 1, *layer.recurrence.history)
-    states = like.new_empty(capacity.states + 1, *layer.recurrence.state, dtype=_state_dtype(like.dtype))
+    states = like.new_empty(capacity.states + 1, *layer.recurrence.state, dtype=state_dtype(like.dtype))
     histories[EMPTY_STATE] = states[EMPTY_STATE] = 0
     return histories, states
 

@@ -70,10 +70,18 @@ class Collector:
     """Rolls out and scores. Every process makes the same calls, and works on its share of the prompts."""
 
     def __init__(
-        self, model: Any, tokenizer: Any, rewards: Rewards, config: Config, world: World, agent: Agent | None = None
+        self,
+        model: Any,
+        tokenizer: Any,
+        rewards: Rewards,
+        config: Config,
+        world: World,
+        agent: Agent | None = None,
+        cache_bytes: int | None = None,
     ) -> None:
         self.agent, self._player = agent, agent and Player(agent, model, tokenizer, config)
-        self.engine = (StockEngine if config.implementation == "stock" else Engine)(model, tokenizer)
+        engine = StockEngine if config.implementation == "stock" else Engine
+        self.engine = engine(model, tokenizer, memory_budget=cache_bytes)
         self.tokenizer, self.rewards, self.config, self.world = tokenizer, rewards, config, world
         self.model, self.verifier = model, Verifier.among(rewards, config)
         self.scorer = Scorer(rewards, tokenizer, self.verifier.name)

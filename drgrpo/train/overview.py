@@ -9,10 +9,12 @@ from ..data import Prompts, show_prompt
 from ..models.checks import why_not_plain
 from ..run.usage import device_name
 from .collector import Collector
+from .fitting import describe_plan
+from .plan import Plan
 
 
-def overview(model: Any, collector: Collector, prompts: Prompts, *, evaluates: bool) -> Iterator[str]:
-    config, world, names = collector.config, collector.world, collector.rewards.names
+def overview(collector: Collector, prompts: Prompts, plan: Plan | None, *, evaluates: bool) -> Iterator[str]:
+    model, config, world, names = collector.model, collector.config, collector.world, collector.rewards.names
     sizes = [(weight.numel(), weight.requires_grad) for weight in model.parameters()]
     trainable, total = sum(size for size, trains in sizes if trains), sum(size for size, _ in sizes)
     processes = f", {world.size} processes" * (world.size > 1)
@@ -23,6 +25,7 @@ def overview(model: Any, collector: Collector, prompts: Prompts, *, evaluates: b
         "Device": f"{device_name(world.device)}{processes}, {str(model.dtype).removeprefix('torch.')}",
         "Rollouts": _rollouts(model, collector, max(map(len, prompts.ids)) + config.max_completion_length),
         "Parameters": f"{trainable:,} trainable of {total:,}",
+        **(describe_plan(plan) if plan else {}),
         "Learning rate": f"{config.learning_rate:g}, {config.lr_scheduler_type}{warmup}",
         "Rewards": ", ".join(names) + f"; the verifier is {collector.verifier.name}" * (evaluates and len(names) > 1),
         **({"Teacher": config.teacher} if config.teacher else {}),

@@ -41,6 +41,8 @@ class SftTrainer(Trainer):
 
     def __init__(self, job: Job) -> None:
         super().__init__(args=job)
+        if self.plan and self.plan.cache_limit:  # The engine is then released after each evaluation.
+            self.plan = self.plan._replace(lends=True)
         # Only the loaded model knows every id that ends a reply.
         self.demonstrations = _demonstrations(self.splits.train, self.collector, "training")
         self.held_out = _demonstrations(self.splits.eval, self.collector, "evaluation") if self.splits.eval else []
@@ -50,6 +52,10 @@ class SftTrainer(Trainer):
             first, count = self.demonstrations[0][0], sum(x.length for each in self.demonstrations for x in each)
             shown = show_prompt(first.tokens[first.sampled].tolist(), self.collector.tokenizer)
             remark(f"note: the loss is on {count:,} tokens of {len(self.demonstrations):,} examples, such as: {shown}")
+
+    @property
+    def _rolls_out(self) -> bool:
+        return bool(self.config.reward and self.splits.eval)
 
     def step(self) -> Step:
         watch = Stopwatch(self.world.device)

@@ -25,7 +25,8 @@ from ..run.usage import Stopwatch, device_name, peak_memory_gib, spare_bytes
 from ..update import Updater
 from ..update.objectives import advantages, scales_rewards
 from ..update.shards import is_sharded
-from ..update.teacher import check_teacher
+from ..update.teacher import check_teacher, load_teacher
+from ..update.updater import working_dtype
 from ..utils.agreement import check_same, on_each, on_main
 from ..utils.distributed import World
 from ..utils.errors import UsageError
@@ -36,10 +37,13 @@ from .advice import Advice
 from .arguments import Job, read_job
 from .collector import Collector, Group, group_metrics
 from .evaluation import evaluate, paired_change
+from .fitting import cast_frozen, fit
 from .overview import overview
+from .plan import Plan
 from .prompts import encode_splits, first_day
 from .samplers import make_sampler
 from .schedule import Budget, Progress, derive_seed, learning_rate
+from .sizes import Workload
 
 __all__ = ["Callback", "Trainer"]
 
@@ -99,8 +103,10 @@ class Trainer:
 
         self.progress, self.budget = Progress(), Budget.of(config, len(self.splits.train))
         self.sampler = make_sampler(len(self.splits.train), config)
-        self.updater = Updater(on_each(world, lambda: self._load_models(job, model)), config, world)
-        self.collector = Collector(self.model, tokenizer, job.rewards, config, world, self.splits.agent)
+        model, teacher, self.plan = on_each(world, lambda: self._load_models(job, model))
+        self.updater = Updater(model, config, world, teacher)
+        cache = self.plan.cache_limit if self.plan else None
+        self.collector = Collector(self.model, tokenizer, job.rewards, config, world, self.splits.agent, cache)
         self._is_generated = job.examples.is_generated
         self._whole_at: int | None = 0
         self._next_batch: list[Group] = []
@@ -115,12 +121,16 @@ class Trainer:
         """Whether the weights and the sampler are those of `progress.step`, and so may be saved."""
         return self._whole_at == self.updater.optimizer.steps_begun
 
+    @property
+    def _rolls_out(self) -> bool:
+        return True
+
     def train(self) -> dict[str, Any]:
         """Train until the budget is spent, and return what `summary.json` holds."""
         advice = Advice(self.config)
         with self._open_run() as run, self._releasing_memory():
             train, evaluates = self.splits.train, self.splits.eval is not None
-            run.announce(lambda: run.display.line(*overview(self.model, self.collector, train, evaluates=evaluates)))
+            run.announce(lambda: run.display.line(*overview(self.collector, train, self.plan, evaluates=evaluates)))
             self._evaluate(run)
             while not (self.budget.is_spent(self.progress) or any(self.world.gather_objects(self._stopping))):
                 run.check_signals()
@@ -138,7 +148,7 @@ class Trainer:
         watch = Stopwatch(self.world.device)
         self.prepare_rewards("step")
         groups, following = self._collect_overlapping(watch) if self.config.overlap_rewards else self._collect(watch)
-        with watch.phase("update"):
+        with watch.phase("update"), self._borrowing_memory():
             metrics = group_metrics(groups) | self._update(groups)
             self._whole_at = None
             self.sampler.advance(groups)
@@ -221,11 +231,19 @@ class Trainer:
             raise UsageError(f"{self.world.size} processes need prompts_per_step of at least {self.world.size}")
         check_same(self.world, (identity["train"], identity["eval"]), "prompts")
 
-    def _load_models(self, job: Job, model: Any) -> Any:
-        job.rewards.load_models(self.world.device)
-        model = load_model(self.config.model, self.config.model_kwargs) if self.config.model else model
+    def _load_models(self, job: Job, model: Any) -> tuple[Any, Any, Plan | None]:
+        """The policy, any teacher, and their plan. A job that can't fit is refused before they go to the device."""
+        config, world = self.config, self.world
+        job.rewards.load_models(world.device)
+        model = load_model(config.model, config.model_kwargs) if config.model else model
+        dtype = working_dtype(config, world.device)
+        teacher = load_teacher(config, dtype) if config.teacher else None
+        prompt_length = max(len(ids) for split in (self.splits.train, self.splits.eval) if split for ids in split.ids)
+        plan = fit(Workload(model, config, dtype, world.device, prompt_length, world.size, teacher, self._rolls_out))
+        if plan and not plan.is_ample:
+            cast_frozen(model, config, dtype)
         # A sharded optimizer moves each weight as it casts it.
-        return model if is_sharded(self.config, self.world) else model.to(self.world.device)
+        return model if is_sharded(config, world) else model.to(world.device), teacher, plan
 
     def _check_models(self, architecture: Any, tokenizer: Any) -> None:
         def longest(prompts: Prompts) -> int:
@@ -250,6 +268,15 @@ class Trainer:
         finally:
             self.updater.release()
             self.collector.engine.release()
+
+    @contextmanager
+    def _borrowing_memory(self) -> Iterator[None]:
+        """The engine's, if the plan lends it to the update."""
+        if lends := self.plan and self.plan.lends:
+            self.collector.engine.release()
+        yield
+        if lends:
+            self.updater.release()
 
     def _record(self, run: Run, step: Step, advice: Advice) -> None:
         telling = sorted(step.groups, key=lambda group: not group.has_contrast)[:_GROUPS_SAVED]
@@ -277,7 +304,8 @@ class Trainer:
         self.prepare_rewards("evaluation")
         spare = spare_bytes(self.world.device)
         evaluation = evaluate(self.collector, self.splits.eval, on_progress)
-        if spare_bytes(self.world.device) < spare * (1 - _EVALUATION_MAY_KEEP):
+        is_tight = self.plan and not self.plan.is_ample
+        if is_tight or spare_bytes(self.world.device) < spare * (1 - _EVALUATION_MAY_KEEP):
             self.collector.engine.release()
         results = evaluation.record()
         baseline = run.evaluations[0] if run.evaluations else results
