@@ -10,8 +10,9 @@ from torch import Tensor
 from custom_ops import PAGE_SIZE
 
 from ..utils import cuda_graphs
+from ..utils.memory import unreserved_bytes
 from ..utils.transfers import upload
-from .capacity import Capacity
+from .capacity import Capacity, prefill_costs_of
 from .decoder import Decoder, Past
 from .pages import SPARE_PAGE
 from .scheduler import PREFILL_TOKENS, Prefill
@@ -105,13 +106,20 @@ class Prefiller:
                 graph[1]()
                 continue
             self._extend(*inputs)
-            if has_graph:
+            if has_graph and self._has_room_for_a_graph():
                 replay = self._pool.record(functools.partial(self._extend, *inputs))
                 self._extension_graphs[count, length, width] = inputs, replay
 
     def _extend(self, packed: Tensor, state_index: Tensor, *past: Tensor) -> None:
         tokens, pages, offsets = packed
         self._decoder.prefill(tokens, pages, offsets, state_index if self._has_states else None, Past(*past))
+
+    def _has_room_for_a_graph(self) -> bool:
+        """A graph keeps its memory. So there must be enough for the largest, and twice that left for other work."""
+        largest = prefill_costs_of(self._decoder.shape, self._decoder.rope.dtype).bytes(
+            PREFILL_TOKENS, 8 * PREFILL_TOKENS
+        )
+        return self._device.type != "cuda" or unreserved_bytes(self._device) >= 3 * largest
 
     @functools.cached_property
     def _pool(self) -> cuda_graphs.Pool:

@@ -7,10 +7,14 @@ from .cuda_graphs import pooled_bytes
 
 def free_bytes(device: torch.device) -> int:
     """With what the allocator has cached, and within any cap from `torch.cuda.set_per_process_memory_fraction`."""
-    free, total = torch.cuda.mem_get_info(device)
-    cap = int(total * torch.cuda.get_per_process_memory_fraction(device))
     taken = _bytes(device, "allocated", "current") + pooled_bytes(device)
-    return min(free + _bytes(device, "reserved", "current"), cap) - taken
+    return _reservable_bytes(device, _bytes(device, "reserved", "current")) - taken
+
+
+def unreserved_bytes(device: torch.device) -> int:
+    """What a CUDA graph can still have. While one is recorded, the allocator gives up nothing that it has cached."""
+    reserved = _bytes(device, "reserved", "current")
+    return _reservable_bytes(device, reserved) - reserved
 
 
 def gpu_free_bytes(device: torch.device) -> int | None:
@@ -28,6 +32,11 @@ def empty_cache(device: torch.device) -> None:
 def peak_bytes(device: torch.device) -> int:
     """The most that was allocated since the last reset, and what CUDA graphs hold."""
     return min(_bytes(device, "allocated", "peak") + pooled_bytes(device), _bytes(device, "reserved", "peak"))
+
+
+def _reservable_bytes(device: torch.device, reserved: int) -> int:
+    free, total = torch.cuda.mem_get_info(device)
+    return min(free + reserved, int(total * torch.cuda.get_per_process_memory_fraction(device)))
 
 
 def _bytes(device: torch.device, kind: str, when: str) -> int:
