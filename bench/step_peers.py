@@ -13,9 +13,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 import drgrpo
 from bench import workload
 from bench.update_peers import LEARNING_RATE, PaddedUpdate, advantages, rehearsed, with_peak_memory
-from bench.workload import DEVICE, DRY_RUN, EOS, GROUP, NEW_TOKENS, PAD, random_model
+from bench.workload import DEVICE, DRY_RUN, EOS, GROUP, NEW_TOKENS, PAD, STANDARD, random_model
 from drgrpo.data.tasks import first_integer, task_examples
 from drgrpo.recipes import read_settings
+from drgrpo.train.fitting import describe_plan
 
 ROWS = 64
 DEMO_STEPS = 1 if DRY_RUN else 10
@@ -38,24 +39,28 @@ def alternating(completions, **_):
     return [float(index % 2) for index in range(len(completions))]
 
 
-def drgrpo_step(recipe=None, cap_gib=None, lora_rank=None):
+def drgrpo_step(recipe=None, cap_gib=None, lora_rank=None, shape=STANDARD, limit=NEW_TOKENS):
     os.environ["DRGRPO_STRICT"] = "1"
     if cap_gib and DEVICE == "cuda":
         torch.cuda.set_per_process_memory_fraction(cap_gib * 2**30 / torch.cuda.mem_get_info()[1])
     settings = read_settings(recipe) if recipe else {"beta": 0.0, "num_iterations": 1}
     settings |= dict.fromkeys(("model", "train_data", "eval_data"))
-    settings |= {"max_completion_length": NEW_TOKENS, "lora_rank": lora_rank, "chat_template": "never", "eval_size": 0}
+    settings |= {"max_completion_length": limit, "lora_rank": lora_rank, "chat_template": "never", "eval_size": 0}
     config = drgrpo.Config(**settings | {"prompts_per_step": ROWS // GROUP, "num_generations": GROUP})
 
     def step_of(model):
         trainer = drgrpo.Trainer(model, alternating, config, examples(), processing_class=numbers_tokenizer(model))
+        if trainer.plan:
+            print(describe_plan(trainer.plan))
 
         def step():
-            assert trainer.step().metrics["frac_reward_zero_std"] == 0
+            metrics = trainer.step().metrics
+            print({phase: round(metrics[f"{phase}_time"], 3) for phase in ("rollout", "update")})
+            assert metrics["frac_reward_zero_std"] == 0
 
         return step
 
-    return rehearsed(step_of)
+    return rehearsed(step_of, shape)
 
 
 def hf_static_and_plain_update():

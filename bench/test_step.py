@@ -1,4 +1,4 @@
-"""Whole training steps at 64 rows, the `gsm8k` recipe under a memory cap, and the demo on a CPU."""
+"""Whole training steps at 64 rows, some under a memory cap, and the demo on a CPU."""
 
 import contextlib
 
@@ -26,6 +26,13 @@ class TestOnTheGpu:
     @pytest.mark.parametrize(("peer", "target"), [("trl_step", 25), ("hf_static_and_plain_update", 3.5)])
     def test_target(self, figures, peer, target):
         figures.hold(f"step, times as fast as {peer}", figures[peer] / figures["step"], at_least=target)
+
+    def test_target_under_7_gib(self, figures):
+        figures.hold("the gsm8k recipe with LoRA under 7 GiB, seconds a step", figures["gsm8k_lora_step"], at_most=1.5)
+
+    def test_target_under_22_gib(self, figures):
+        ratio = figures["capped_4b_lora_step"] / figures["4b_lora_step"]
+        figures.hold("a step of Qwen3-4B with LoRA under 22 GiB, over one with no cap", ratio, at_most=2)
 
 
 @pytest.mark.gpu

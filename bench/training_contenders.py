@@ -5,13 +5,17 @@ import functools
 
 from bench import step_peers, update_peers
 from bench.harness import Contender
+from bench.workload import NEW_TOKENS
 
-CAPS_GIB = {"gsm8k_step": 22, "gsm8k_lora_step": 7}
+CAPS_GIB = {"gsm8k_step": 22, "gsm8k_lora_step": 7, "capped_4b_lora_step": 22}
+_LORA_4B = 16, "Qwen3-4B", 4 * NEW_TOKENS
 # Each is closed after its turn, so those that take most of a card come last.
 STEPS = {
     "step": (step_peers.drgrpo_step,),
     "gsm8k_step": (step_peers.drgrpo_step, "gsm8k", CAPS_GIB["gsm8k_step"]),
     "gsm8k_lora_step": (step_peers.drgrpo_step, "gsm8k", CAPS_GIB["gsm8k_lora_step"], 16),
+    "capped_4b_lora_step": (step_peers.drgrpo_step, None, CAPS_GIB["capped_4b_lora_step"], *_LORA_4B),
+    "4b_lora_step": (step_peers.drgrpo_step, None, None, *_LORA_4B),
     "trl_step": (step_peers.trl_step,),
     "hf_static_and_plain_update": (step_peers.hf_static_and_plain_update,),
 }

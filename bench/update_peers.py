@@ -38,10 +38,10 @@ def with_peak_memory(work):
     return run
 
 
-def rehearsed(make):
+def rehearsed(make, shape=workload.STANDARD):
     """`make(model)` gives the work. Two layers compile all that it needs, and the whole is built when it first runs."""
-    make(random_model(layers=2))()
-    whole = functools.cache(lambda: make(random_model()))
+    make(random_model(shape, layers=2))()
+    whole = functools.cache(lambda: make(random_model(shape)))
     return with_peak_memory(lambda: whole()())
 
 
