@@ -41,6 +41,11 @@ OTHER_SHAPES = {
     "LFM2-1.2B": ("lfm2", 2048, 12288, 16, 32, 8, 64, 65_536),
     "Qwen3.5-0.8B": ("qwen3_5_text", 1024, 3584, 24, 8, 2, 256, 248_320),
 }
+# These are only planned, by `bench.fits`.
+LARGE_SHAPES = {
+    "Qwen3-14B": ("qwen3", 5120, 17408, 40, 40, 8, 128, 151_936),
+    "Qwen3-32B": ("qwen3", 5120, 25600, 64, 64, 8, 128, 151_936),
+}
 # Where a published model departs from its family's defaults in a way that changes the work.
 OPTIONS = {
     "Gemma-3-1B": {"sliding_window": 512},
@@ -109,14 +114,15 @@ SAMPLING_OPTIONS = {
 
 
 def model_config(shape, layers=None):
-    family, *sizes = (SHAPES | UNFITTED_SHAPES | OTHER_SHAPES)[shape]
+    family, *sizes = (SHAPES | UNFITTED_SHAPES | OTHER_SHAPES | LARGE_SHAPES)[shape]
     names = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
     sizes = dict(
         zip((*names, "head_dim", "vocab_size"), (64, 64, 2, 4, 2, 16, 1000) if DRY_RUN else sizes, strict=True)
     )
     ids = {"pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": None}
     sizes["num_hidden_layers"] = layers or sizes["num_hidden_layers"]
-    options = {"tie_word_embeddings": shape != "Qwen3-8B", "max_position_embeddings": 32768} | OPTIONS.get(shape, {})
+    is_tied = shape not in ("Qwen3-8B", *LARGE_SHAPES)
+    options = {"tie_word_embeddings": is_tied, "max_position_embeddings": 32768} | OPTIONS.get(shape, {})
     return AutoConfig.for_model(family, **sizes, **ids, **options)
 
 

@@ -21,7 +21,7 @@ from .sizes import Sizes, Workload, bytes_on
 Change = Callable[[Workload], Workload]
 
 _LORA_RANK = 16
-_FOUR_BITS = "a 4-bit base"
+_FOUR_BITS = "load_in_4bit = true"
 _SHORTEST_LIMIT = 64
 
 

@@ -136,8 +136,9 @@ def _stored_bytes(tensor: Any) -> int:
 
 def _linear_layers(model: Any) -> list[Any]:
     """Those that `lora_rank` adapts, and that are quantized. GPT-2's are of a class of its own."""
+    layers = {name: x for name, x in model.named_modules() if isinstance(x, nn.Linear) or type(x).__name__ == "Conv1D"}
     head = model.get_output_embeddings()
-    return [x for x in model.modules() if (isinstance(x, nn.Linear) or type(x).__name__ == "Conv1D") and x is not head]
+    return [layer for name, layer in layers.items() if layer is not head and ".lora_" not in name]
 
 
 def _would_be_packed(work: Workload) -> list[torch.Tensor]:
@@ -181,7 +182,7 @@ def _engine_sizes(work: Workload, scratch: int) -> EngineSizes | None:
 
 def _merged_values(spec: ModelSpec, config: Config) -> int:
     """Of the products that take in a norm's gains or an adapter. A quantized one is read where it is."""
-    merged = []
+    merged = list[Any]()
     for layer in spec.layers:
         merged += *layer.qkv, *layer.gate_up
         merged += [product for product in (layer.output, layer.down) if config.lora_rank or hasattr(product, "lora_A")]
