@@ -235,7 +235,7 @@ class Trainer:
         """The policy, any teacher, and their plan. A job that can't fit is refused before they go to the device."""
         config, world = self.config, self.world
         job.rewards.load_models(world.device)
-        model = load_model(config.model, config.model_kwargs) if config.model else model
+        model = load_model(config.model, config.model_kwargs, config.load_in_4bit) if config.model else model
         dtype = working_dtype(config, world.device)
         teacher = load_teacher(config, dtype) if config.teacher else None
         prompt_length = max(len(ids) for split in (self.splits.train, self.splits.eval) if split for ids in split.ids)
