@@ -14,12 +14,12 @@ from ..models.checks import why_not_plain
 from ..models.spec import ModelSpec, describe
 from ..rollout.capacity import Capacity, Costs, PrefillCosts, costs_of, prefill_costs_of
 from ..rollout.scheduler import PREFILL_TOKENS
-from ..update.footprint import Passes, dequantized_bytes, is_in_four_bits
+from ..update.footprint import Passes, adapter_rank, dequantized_bytes, is_in_four_bits
 from ..update.forward import why_not_packable
 from ..update.shards import assign
 
-# A code of four bits, and a float32 scale for every 64.
-_FOUR_BITS = 1 / 2 + 4 / 64
+# A code of four bits, a byte for the scale of every 64, and a float32 for every 256 of those.
+_FOUR_BITS = 1 / 2 + (1 + 4 / 256) / 64
 
 
 @dataclass(frozen=True)
@@ -176,15 +176,19 @@ def _engine_sizes(work: Workload, scratch: int) -> EngineSizes | None:
     spec = describe(work.model)
     costs, groups = costs_of(spec.shape, work.dtype), (work.prompts, config.num_generations)
     wanted = Capacity.for_groups(*groups, work.prompt_length, config.max_completion_length, has_states=costs.state > 0)
-    copies = scratch or _merged_values(spec, config) * work.dtype.itemsize + dequantized_bytes(work.model, work.dtype)
+    copies = _copied_values(spec, work) * work.dtype.itemsize + scratch + dequantized_bytes(work.model, work.dtype)
     return EngineSizes(copies, costs, prefill_costs_of(spec.shape, work.dtype), wanted)
 
 
-def _merged_values(spec: ModelSpec, config: Config) -> int:
-    """Of the products that take in a norm's gains or an adapter. A quantized one is read where it is."""
-    merged = list[Any]()
+def _copied_values(spec: ModelSpec, work: Workload) -> int:
+    """Of the products that take in a norm's gains or an adapter. Of quantized ones, only the adapters are copied."""
+    total = spec.head.weight.numel() * hasattr(spec.head, "lora_A")
     for layer in spec.layers:
-        merged += *layer.qkv, *layer.gate_up
-        merged += [product for product in (layer.output, layer.down) if config.lora_rank or hasattr(product, "lora_A")]
-    merged += [spec.head] * hasattr(spec.head, "lora_A")
-    return sum(product.weight.numel() for product in merged if _is_cast(product.weight))
+        for joined in (layer.qkv, layer.gate_up, (layer.output,), (layer.down,)):
+            rank = sum(adapter_rank(product, work.config) for product in joined)
+            rows, columns = sum(product.out_features for product in joined), joined[0].in_features
+            if work.in_four_bits or any(is_in_four_bits(product.weight) for product in joined):
+                total += rank * (rows + columns)
+            elif rank or joined in (layer.qkv, layer.gate_up):
+                total += rows * columns
+    return total

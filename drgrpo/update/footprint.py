@@ -78,7 +78,7 @@ class Passes:
         is_compiled = [bool(config.compile_layers) and not layer.recurrence for layer in layers]
         by_hand = [not compiled and is_plain(layer) for layer, compiled in zip(layers, is_compiled, strict=True)]
         values = [
-            _kept_values(layer, hidden, has_kernel, is_lean=plain or compiled) + _adapter_values(layer, config)
+            _kept_values(layer, config, has_kernel, is_lean=plain or compiled)
             for layer, plain, compiled in zip(layers, by_hand, is_compiled, strict=True)
         ]
         states = [4 * math.prod(layer.recurrence.shape.state) if layer.recurrence else 0 for layer in layers]
@@ -142,6 +142,11 @@ class Passes:
         return replace(self, keeping=None)
 
 
+def adapter_rank(product: Any, config: Config) -> int:
+    """0 without LoRA. The adapter that `config` asks for need not be on yet."""
+    return config.lora_rank or (max(product.r.values(), default=0) if hasattr(product, "lora_A") else 0)
+
+
 def is_in_four_bits(weight: Any) -> bool:
     return getattr(weight, "quant_state", None) is not None
 
@@ -157,22 +162,15 @@ def _chunked_head(vocabulary: int, dtype: torch.dtype, device: torch.device) -> 
     return vocabulary * dtype.itemsize, scratch
 
 
-def _kept_values(layer: LayerSpec, hidden: int, has_kernel: bool, is_lean: bool) -> int:
+def _kept_values(layer: LayerSpec, config: Config, has_kernel: bool, is_lean: bool) -> int:
     """About what a token keeps for the layer's backward pass."""
-    (heads, kv_heads, size), mlp = layer.heads, layer.down.in_features
+    (heads, kv_heads, size), hidden, mlp = layer.heads, layer.down.out_features, layer.down.in_features
     norms = 2 + len(layer.post_norms)
     attention = (2 * heads + 4 * kv_heads if has_kernel else 8 * heads) * size
     attention += 2 * heads * size * layer.has_output_gate
     mixer = kept_values(layer.recurrence) if layer.recurrence else attention
-    return mixer + (2 * mlp + norms * hidden if is_lean else 4 * mlp + 5 * norms * hidden)
-
-
-def _adapter_values(layer: LayerSpec, config: Config) -> int:
-    """A token's projections to LoRA's rank. The adapter that `config` asks for need not be on yet."""
-    products = *layer.qkv, layer.output, *layer.gate_up, layer.down
-    if config.lora_rank:
-        return config.lora_rank * len(products)
-    return sum(max(product.r.values()) for product in products if hasattr(product, "lora_A"))
+    adapters = sum(adapter_rank(x, config) for x in (*layer.qkv, layer.output, *layer.gate_up, layer.down))
+    return mixer + adapters + (2 * mlp + norms * hidden if is_lean else 4 * mlp + 5 * norms * hidden)
 
 
 def _gradient_bytes(modules: list[nn.Module], config: Config, dtype: torch.dtype) -> int:
