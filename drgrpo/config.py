@@ -152,7 +152,7 @@ class Config:
     max_grad_norm: float = _setting(1.0, "gradients are clipped to this norm", above=0)
 
     micro_batch_tokens: int | None = _setting(None, "tokens a backward pass; chosen from free memory", at_least=1)
-    gradient_checkpointing: bool = _setting(False, "recompute activations to save memory")
+    gradient_checkpointing: bool = _setting(False, "always recompute activations, not only if memory is short")
     compile_layers: bool | None = _setting(None, "update through torch.compile of transformers' layers, not ours")
     shard_optimizer: bool = _setting(False, "split the master weights and moments over the processes")
 

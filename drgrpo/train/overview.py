@@ -15,8 +15,7 @@ from .plan import Plan
 
 def overview(collector: Collector, prompts: Prompts, plan: Plan | None, *, evaluates: bool) -> Iterator[str]:
     model, config, world, names = collector.model, collector.config, collector.world, collector.rewards.names
-    sizes = [(weight.numel(), weight.requires_grad) for weight in model.parameters()]
-    trainable, total = sum(size for size, trains in sizes if trains), sum(size for size, _ in sizes)
+    trainable, total = model.num_parameters(only_trainable=True), model.num_parameters()
     processes = f", {world.size} processes" * (world.size > 1)
     warmup = f" after {config.warmup_steps} steps of warm-up" * bool(config.warmup_steps)
     played_with = collector.agent.describe() if collector.agent else {}

@@ -29,15 +29,16 @@ HalfBackward = Callable[[Tensor], tuple[Tensor, Callable[[Tensor], None]]]
 
 
 class Hooks:
-    """True while a module, or one inside it, has a hook that matters. Quick enough to ask at every pass."""
+    """True while a module, or one or a weight inside it, has a hook that matters. Quick enough for every pass."""
 
     def __init__(self, root: nn.Module) -> None:
         kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-        self._root = root
+        self._root, self._weights = root, list(root.parameters())
         self._tables = [getattr(module, kind) for module in root.modules() for kind in kinds]
 
     def __bool__(self) -> bool:
-        return any(self._tables) and not is_stock(self._root)
+        has_gradient_hook = any(weight._backward_hooks for weight in self._weights)
+        return has_gradient_hook or (any(self._tables) and not is_stock(self._root))
 
 
 def is_stock(root: nn.Module) -> bool:
