@@ -19,10 +19,10 @@ STEPS = 3 if DRY_RUN else 8
 
 
 class TimedTrainer(drgrpo.Trainer):
-    def _load_models(self, job, model):
-        model = super()._load_models(job, model)
+    def _load_models(self, *arguments):
+        loaded = super()._load_models(*arguments)
         self.loaded_at = time.perf_counter()
-        return model
+        return loaded
 
 
 def first_steps():

@@ -35,7 +35,10 @@ class Tiling(NamedTuple):
 
 @functools.cache
 def table() -> dict[str, dict[str, list[int] | None]]:
-    """By product, and then by the most rows that an entry serves, in rising order: a tile, and its stages."""
+    """By product, and then by the most rows that an entry serves, in rising order: a tile and its stages.
+
+    An empty entry is left to the rule.
+    """
     return json.loads(TABLE_PATH.read_text())
 
 

@@ -7,13 +7,15 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import drgrpo
 from bench.workload import model_config
+from drgrpo.cli import main
+from drgrpo.models import loading
 from drgrpo.models.loading import load_model
 from drgrpo.rollout import StockEngine
 from drgrpo.rollout.engine import ModelEngine
 from tests.hf.helpers import generate
 from tests.models import HYBRIDS, tiny_model
 from tests.rollout.test_engine import PROMPTS, assert_scored_alike, stock_logprobs
-from tests.training import byte_model, make_trainer
+from tests.training import byte_model, byte_tokenizer, make_trainer, write_examples
 
 GAP = "sampling/sampling_logp_difference/max"
 
@@ -71,6 +73,19 @@ def test_an_adapter_of_the_text_model_alone_is_loaded_on_that(tmp_path):
     make_trainer(model=model).save_model(tmp_path / "adapter")
     assert not (tmp_path / "adapter" / "base").exists()
     assert load_model(str(tmp_path / "adapter"))(ids).logits.equal(expected)
+
+
+@pytest.mark.parametrize("lora_rank", [None, 2])
+def test_a_run_on_the_text_model_alone_as_in_format_1_resumes_and_is_evaluated(tmp_path, monkeypatch, lora_rank):
+    qwen_with_vision().save_pretrained(tmp_path / "base")
+    byte_tokenizer().save_pretrained(tmp_path / "base")
+    settings = {"model": str(tmp_path / "base"), "lora_rank": lora_rank, "eval_size": 0, "save_steps": 1}
+    with monkeypatch.context() as first_release:
+        first_release.setattr(loading, "_loader_of", lambda _: AutoModelForCausalLM)
+        make_trainer(tmp_path / "run", **settings, max_steps=1).train()
+    assert make_trainer(tmp_path / "run", **settings, max_steps=2, resume=True).train()["step"] == 2
+    data = str(write_examples(tmp_path / "data.jsonl"))
+    assert not main(["eval", str(tmp_path / "run/checkpoint-2"), "--eval-data", data, "--reward", "math_answer"])
 
 
 def test_generate_runs_qwens_text_on_the_engine_beside_a_vision_tower(strict):

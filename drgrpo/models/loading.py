@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ _ACCESS = ("cache_dir", "force_download", "local_files_only", "proxies", "token"
 _PLACE = ("revision", "subfolder")
 _FOR_TOKENIZER = (*_ACCESS, *_PLACE, "trust_remote_code", "code_revision", "gguf_file")
 # Beside a vision tower, these are in `model.language_model`.
-_TEXT_MODELS_WEIGHT = re.compile(r"\.model\.(layers|embed_tokens|norm)\.")
+_TEXT_MODELS_WEIGHT = re.compile(r"[./]model\.(layers|embed_tokens|norm)\.")
 
 
 def load_config(name: str, kwargs: Kwargs | None = None) -> PretrainedConfig:
@@ -68,15 +68,18 @@ def load_tokenizer(name: str, kwargs: Kwargs | None = None) -> PreTrainedTokeniz
     return tokenizer
 
 
-def load_model(name: str, kwargs: Kwargs | None = None, in_4bit: bool = False) -> PreTrainedModel:
+def load_model(
+    name: str, kwargs: Kwargs | None = None, in_4bit: bool = False, trained: Iterable[str] = ()
+) -> PreTrainedModel:
     """On the CPU and in the checkpoint's precision, by default. An adapter gives a trainable `PeftModel`.
 
-    transformers puts a model in 4 bits on the current GPU, where it quantizes one weight at a time.
+    transformers puts a model in 4 bits on the current GPU, where it quantizes one weight at a time. `trained` are
+    the names of stored weights that it must take, which may be those of its text model alone.
     """
     name, kwargs = _source(name, kwargs)
     base = _adapter_base(name, kwargs)
     if base is None:
-        return _load_weights(name, kwargs, in_4bit=in_4bit)
+        return _load_weights(name, kwargs, _are_of_a_text_model(trained), in_4bit)
     from peft import PeftModel, load_peft_weights
 
     with _explained(f"can't load the adapter in {name!r}", "give a complete one, beside the base it was trained on"):
@@ -85,8 +88,7 @@ def load_model(name: str, kwargs: Kwargs | None = None, in_4bit: bool = False) -
         if weights is None:
             raise ValueError("it has no adapter_model.safetensors")
         folder = Path(weights).parent
-        # The names of its weights say whether it was trained on the text model alone.
-        is_text_only = any(map(_TEXT_MODELS_WEIGHT.search, load_peft_weights(str(folder), device="cpu")))
+        is_text_only = _are_of_a_text_model(load_peft_weights(str(folder), device="cpu"))
         return PeftModel.from_pretrained(_load_weights(*base, is_text_only, in_4bit), folder, is_trainable=True)
 
 
@@ -146,6 +148,10 @@ def _load_weights(name: str, kwargs: Kwargs, is_text_only: bool = False, in_4bit
     check_quantization(model)
     pin_nf4_layers(model)
     return model
+
+
+def _are_of_a_text_model(weight_names: Iterable[str]) -> bool:
+    return any(map(_TEXT_MODELS_WEIGHT.search, weight_names))
 
 
 def _loader_of(config: PretrainedConfig) -> Any:

@@ -44,8 +44,10 @@ class FusedLoop:
             rope = spec.rope_tables(capacity.row_pages * custom_ops.PAGE_SIZE, dtype)
             self.runner = Runner(shape, weights, rope, capacity)
             self._identity = weights.identity, shape, spec.rope_identity()
-        widest = max(layer.window for layer in shape.layers)
-        self._scheduler = self._scheduler or Scheduler(capacity, self.runner.burst + self.runner.lead, widest)
+        if not self._scheduler:
+            self.runner.prefiller.record_extensions()
+            widest = max(layer.window for layer in shape.layers)
+            self._scheduler = Scheduler(capacity, self.runner.burst + self.runner.lead, widest)
         self._scheduler.add(sequences)
 
     def step(self) -> None:

@@ -1,6 +1,7 @@
 """Tokens go into the cache in padded batches. Launching a small batch's kernels takes longer than running them."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -20,7 +21,7 @@ from .states import EMPTY_STATE
 
 # So these get a CUDA graph: prompts up to each length, in batches of each number of tokens.
 _LENGTHS, _TOKENS = (128, 256, 512), (1024, 2048, PREFILL_TOKENS)
-# So do extensions up to each of these lengths. Most runs have none, so their graphs are recorded on first use.
+# So do extensions up to each of these lengths. Most runs have none, so only shapes that have turned up are recorded.
 _EXTENSION_LENGTHS = (32, 64, *_LENGTHS)
 # States are copied through a temporary one, which this many keep small.
 _COPIES = 64
@@ -40,6 +41,7 @@ class Prefiller:
             if length <= len(decoder.rope) and tokens <= max(2 * capacity.pages * PAGE_SIZE, _TOKENS[0])
         }
         self._extension_graphs: dict[tuple[int, ...], tuple[list[Tensor], cuda_graphs.Work]] = {}
+        self._unrecorded: dict[tuple[int, ...], list[Tensor]] = {}
         self._has_states = capacity.states > 0
         self._state_indices = {
             batch: torch.full(batch[:1], EMPTY_STATE, device=self._device) for batch in self._inputs if self._has_states
@@ -58,6 +60,13 @@ class Prefiller:
         # Prompts come first, since an extension may follow one of them.
         self._run_prompts(self._copy_states([prefill for prefill in prefills if not prefill.start]))
         self._run_extensions(self._copy_states([prefill for prefill in prefills if prefill.start]))
+
+    def record_extensions(self) -> None:
+        """For when the engine is at rest. In mid-episode, a tool that uses the GPU could break a recording."""
+        for shape in sorted(self._unrecorded, key=math.prod, reverse=True):
+            inputs = self._unrecorded.pop(shape)
+            if self._has_room_for_a_graph():
+                self._extension_graphs[shape] = inputs, self._pool.record(functools.partial(self._extend, *inputs))
 
     def _copy_states(self, prefills: list[Prefill]) -> list[Prefill]:
         """Give each the state that it starts from, and return those that have tokens to add to it."""
@@ -106,9 +115,8 @@ class Prefiller:
                 graph[1]()
                 continue
             self._extend(*inputs)
-            if has_graph and self._has_room_for_a_graph():
-                replay = self._pool.record(functools.partial(self._extend, *inputs))
-                self._extension_graphs[count, length, width] = inputs, replay
+            if has_graph:
+                self._unrecorded[count, length, width] = inputs
 
     def _extend(self, packed: Tensor, state_index: Tensor, *past: Tensor) -> None:
         tokens, pages, offsets = packed

@@ -64,6 +64,11 @@ def check_folder(config: Config, data: dict[str, Any]) -> None:
     _check_content(path, config, data)
 
 
+def checkpoints_to_resume(config: Config) -> list[Path]:
+    path = Path(config.output_dir or "").expanduser()
+    return list_checkpoints(path) if config.resume and path.is_dir() else []
+
+
 class RunFolder:
     """Holds a run's folder until `release`, or until the process dies."""
 

@@ -16,7 +16,7 @@ from ..models.quantization import cast
 from ..run.stored import StoredRun
 from ..trajectory import Trajectory
 from ..update.lora import with_adapter
-from ..update.saving import STATE_FILE, digest
+from ..update.saving import STATE_FILE, digest, stored_names
 from ..update.updater import working_dtype
 from ..utils.distributed import World
 from ..utils.errors import UsageError
@@ -132,7 +132,7 @@ def prepare_evaluation(job: EvalJob, world: World) -> tuple[Collector, Prompts, 
     check_positions(architecture, max(map(len, prompts.ids)) + config.max_completion_length)
     job.rewards.load_models(world.device)
 
-    model = load_model(*source, config.load_in_4bit)
+    model = load_model(*source, config.load_in_4bit, stored_names([job.checkpoint] if job.checkpoint else []))
     if job.checkpoint:
         model = _with_checkpoint(model, job.checkpoint)
     dtype = working_dtype(config, world.device)

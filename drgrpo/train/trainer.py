@@ -19,11 +19,12 @@ from ..data import Prompts
 from ..models.limits import positions_of
 from ..models.loading import check_positions, load_config, load_model, load_tokenizer
 from ..run.callbacks import Callback, check_callbacks
-from ..run.folder import check_folder, make_room_for_model
+from ..run.folder import check_folder, checkpoints_to_resume, make_room_for_model
 from ..run.run import Run
 from ..run.usage import Stopwatch, device_name, peak_memory_gib, spare_bytes
 from ..update import Updater
 from ..update.objectives import advantages, scales_rewards
+from ..update.saving import stored_names
 from ..update.shards import is_sharded
 from ..update.teacher import check_teacher, load_teacher
 from ..update.updater import working_dtype
@@ -103,7 +104,8 @@ class Trainer:
 
         self.progress, self.budget = Progress(), Budget.of(config, len(self.splits.train))
         self.sampler = make_sampler(len(self.splits.train), config)
-        model, teacher, self.plan = on_each(world, lambda: self._load_models(job, model))
+        trained = on_main(world, lambda: stored_names(checkpoints_to_resume(config)))
+        model, teacher, self.plan = on_each(world, lambda: self._load_models(job, model, trained))
         self.updater = Updater(model, config, world, teacher)
         cache = self.plan.cache_limit if self.plan else None
         self.collector = Collector(self.model, tokenizer, job.rewards, config, world, self.splits.agent, cache)
@@ -231,11 +233,12 @@ class Trainer:
             raise UsageError(f"{self.world.size} processes need prompts_per_step of at least {self.world.size}")
         check_same(self.world, (identity["train"], identity["eval"]), "prompts")
 
-    def _load_models(self, job: Job, model: Any) -> tuple[Any, Any, Plan | None]:
+    def _load_models(self, job: Job, model: Any, trained: list[str]) -> tuple[Any, Any, Plan | None]:
         """The policy, any teacher, and their plan. A job that can't fit is refused before they go to the device."""
         config, world = self.config, self.world
         job.rewards.load_models(world.device)
-        model = load_model(config.model, config.model_kwargs, config.load_in_4bit) if config.model else model
+        if config.model:
+            model = load_model(config.model, config.model_kwargs, config.load_in_4bit, trained)
         dtype = working_dtype(config, world.device)
         teacher = load_teacher(config, dtype) if config.teacher else None
         prompt_length = max(len(ids) for split in (self.splits.train, self.splits.eval) if split for ids in split.ids)

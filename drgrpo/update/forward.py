@@ -17,13 +17,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import AttentionInterface
 
-from custom_ops.backends import triton_or_reference
+from custom_ops.backends import leave_fast_path, triton_or_reference
 from custom_ops.varlen import has_varlen_kernel
 
 from ..models.checks import undescribed_option, why_intercepted
 from ..models.spec import FAMILY_NAMES, LayerSpec, describe, family_of, trunk_of
 from ..models.wrappers import causal_lm
-from .layer import ByHand, Hooks, PlainLayer, PlainNorm, is_plain, is_plain_norm
+from .layer import ByHand, PlainLayer, PlainNorm, is_plain, is_plain_norm
 from .optimizer import MasterOptimizer
 from .recurrent import PackedRecurrence, RecurrentLayout, why_not_recurred
 from .varlen import Attention, Layout, MaskedLayout, Segment, VarlenLayout, gather, runs, to_device, varying
@@ -67,12 +67,7 @@ class PackedLayer:
     """One layer, by hand while it is plain."""
 
     def __init__(self, spec: LayerSpec, twin: Any, plain: PlainLayer | None, compiled: bool) -> None:
-        self.spec, self._twin, self._plain, self._compiled = spec, twin, plain, compiled
-        self._hooks = Hooks(spec.module)
-
-    @property
-    def plain(self) -> PlainLayer | None:
-        return None if self._hooks else self._plain
+        self.spec, self._twin, self.plain, self._compiled = spec, twin, plain, compiled
 
     def __call__(self, hidden: Tensor, rope: list[Tensor], layout: Any, checkpointing: bool) -> Tensor:
         trains = torch.is_grad_enabled()
@@ -107,8 +102,10 @@ class PackedDecoder:
             # fla-core keeps the compiler out of its kernels.
             is_compiled = compiled and not layer.recurrence
             plain = PlainLayer(layer, kernels, sums) if not is_compiled and is_plain(layer) else None
+            if weight.is_cuda and not (plain or compiled):
+                leave_fast_path("a layer is not plain, so the update runs it uncompiled: compile_layers may help")
             self.layers.append(PackedLayer(layer, _twin(layer, config), plain, is_compiled))
-        self._norm, self._norm_hooks = spec.norm.module, Hooks(spec.norm.module)
+        self._norm = spec.norm.module
         self._plain_norm = PlainNorm(spec.norm, kernels, sums) if not compiled and is_plain_norm(spec.norm) else None
 
     def __call__(self, embedded: Tensor, segments: Sequence[Segment], wanted: np.ndarray, recomputes: bool) -> Tensor:
@@ -120,7 +117,7 @@ class PackedDecoder:
         # A recurrence would really run, and fla-core would tune its kernels for these two tokens.
         layers = [layer for layer in self.layers if layer.plain and not layer.spec.recurrence]
         kinds = {(x.spec.heads, x.spec.window, x.spec.rope, x.spec.down.in_features): x for x in layers}
-        if not kinds or not self._plain_norm or self._norm_hooks:
+        if not kinds or not self._plain_norm:
             return
         embedded = self.head.weight.new_zeros(2, self.head.in_features)
         with torch.set_grad_enabled(trains), torch.autograd.set_multithreading_enabled(False):
@@ -158,7 +155,7 @@ class PackedDecoder:
                 own_layout = recurrent_layout if layer.spec.recurrence else layout
                 hidden = layer(hidden, tables[layer.spec.rope], own_layout, recomputes)
             places = to_device(wanted, device)
-            if self._plain_norm and not self._norm_hooks:
+            if self._plain_norm:
                 return gather(ByHand.apply(hidden, self._plain_norm.forward, False), places)
             return (_compiled_steps()[1] if self._compiled else _read_out)(self._norm, varying(hidden, 0), places)
 

@@ -28,22 +28,9 @@ HalfBackward = Callable[[Tensor], tuple[Tensor, Callable[[Tensor], None]]]
 """From the result's gradient to the input's, and to a function of the input that adds the weights' gradients."""
 
 
-class Hooks:
-    """True while a module, or one or a weight inside it, has a hook that matters. Quick enough for every pass."""
-
-    def __init__(self, root: nn.Module) -> None:
-        kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-        self._root, self._weights = root, list(root.parameters())
-        self._tables = [getattr(module, kind) for module in root.modules() for kind in kinds]
-
-    def __bool__(self) -> bool:
-        has_gradient_hook = any(weight._backward_hooks for weight in self._weights)
-        return has_gradient_hook or (any(self._tables) and not is_stock(self._root))
-
-
 def is_stock(root: nn.Module) -> bool:
     """Whether nothing would be skipped by computing a module's result and gradient without calling it."""
-    return not any(
+    return not any(weight._backward_hooks for weight in root.parameters()) and not any(
         why_not_stock(module, name) or module._backward_hooks or module._backward_pre_hooks
         for name, module in root.named_modules(prefix="layer")
     )

@@ -18,6 +18,7 @@ from .batch import Batch, split
 from .footprint import MicroBatches, Passes
 from .forward import PackedDecoder, decoder_blocks, why_not_packable
 from .head import ChunkedScorer, LossOf, has_plain_head
+from .makeup import Makeup
 from .metrics import UpdateWarning
 from .optimizer import MasterOptimizer
 from .packed import PackedScorer
@@ -35,14 +36,9 @@ class Policy:
     """A model's scores, a micro-batch at a time."""
 
     def __init__(self, model: Any, config: Config, optimizer: MasterOptimizer) -> None:
-        self._device, self._optimizer = model.device, optimizer
+        self._model, self._config, self._device, self._optimizer = model, config, model.device, optimizer
         self._ceiling: int | None = None
-        self._scorer = _scorer_of(model, config, optimizer)
-        sizes = model, config, optimizer.dtype, self._device
-        if isinstance(self._scorer, PackedScorer):
-            self._passes = Passes.packed(*sizes)
-        else:
-            self._passes = Passes.padded(*sizes, is_chunked=isinstance(self._scorer, ChunkedScorer))
+        self._choose_scorer()
 
     def score(self, batch: Batch) -> Scores:
         """With no gradient."""
@@ -67,7 +63,16 @@ class Policy:
     def rehearse(self, trains: bool) -> None:
         """Call each kernel that a pass will, for `builds.rehearsing`. What it adds to the gradients means nothing."""
         if isinstance(self._scorer, ChunkedScorer):
-            self._scorer.rehearse(trains)
+            with torch.autocast(self._device.type, enabled=False):
+                self._scorer.rehearse(trains)
+
+    def _choose_scorer(self) -> None:
+        self._scorer, self._makeup = _scorer_of(self._model, self._config, self._optimizer), Makeup(self._model)
+        sizes = self._model, self._config, self._optimizer.dtype, self._device
+        if isinstance(self._scorer, PackedScorer):
+            self._passes = Passes.packed(*sizes)
+        else:
+            self._passes = Passes.padded(*sizes, is_chunked=isinstance(self._scorer, ChunkedScorer))
 
     def _in_micro_batches(self, batch: Batch, run: Callable[[Batch, bool], Scores], trains: bool) -> Scores:
         """Out of memory, all of it starts again: the failed part may have added some of its gradient already."""
@@ -75,10 +80,14 @@ class Policy:
         while True:
             if trains:
                 self._optimizer.zero_gradients()
+            if self._makeup.has_changed:
+                self._choose_scorer()
             plan = self._plan(batch, trains)
             try:
-                for part in split(batch, functools.partial(self._fits, plan)):
-                    logprobs[part.target_span], entropy[part.target_span] = run(part, plan.recomputes)
+                # The working weights set the precision, whatever the caller's autocast.
+                with torch.autocast(self._device.type, enabled=False):
+                    for part in split(batch, functools.partial(self._fits, plan)):
+                        logprobs[part.target_span], entropy[part.target_span] = run(part, plan.recomputes)
                 return logprobs, entropy
             except torch.OutOfMemoryError as error:
                 if len(part) == 1 and (plan.recomputes or not trains or not self._passes.recomputing):

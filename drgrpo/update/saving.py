@@ -1,8 +1,8 @@
 """The trained weights and the optimizer's state, in a checkpoint. Every rank must call; only the main one has files."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,14 @@ def load_state(optimizer: MasterOptimizer, reference: Mapping[str, Tensor], worl
             if name in reference and _REFERENCE + name in stored:
                 read(_REFERENCE + name, weight.shape, reference[name])
     optimizer.publish()
+
+
+def stored_names(folders: Iterable[Path]) -> list[str]:
+    """Of the tensors in the first of these checkpoints that opens. Damage is reported by whatever loads one."""
+    for folder in folders:
+        with suppress(SafetensorError, OSError), safe_open(folder / STATE_FILE, "pt") as file:
+            return list(file.keys())
+    return []
 
 
 def _checked_keys(file: Any, path: Path, optimizer: MasterOptimizer) -> set[str]:

@@ -162,7 +162,7 @@ class Updater:
             export.save_model(self.model, self._masters_at_hand(), Path(folder), merge_lora, endings, kwargs)
 
     def _start_builds(self) -> None:
-        """Of every kernel that an update needs. They go on in the background, while the first rollout runs."""
+        """Of every kernel that an update needs. They go on in the background, beside those of the engine."""
         from custom_ops.triton_kernels.builds import rehearsing
 
         with rehearsing():

@@ -9,7 +9,7 @@ import drgrpo
 from drgrpo.models.checks import why_not_plain
 from drgrpo.models.spec import describe
 from drgrpo.rollout import runner
-from drgrpo.rollout.capacity import Capacity
+from drgrpo.rollout.capacity import Capacity, costs_of
 from drgrpo.rollout.scheduler import Scheduler
 from drgrpo.utils import cuda_graphs
 from tests.models import HYBRIDS, tiny_model
@@ -33,7 +33,7 @@ def test_turns_that_stop_strings_end_are_the_same_in_a_cramped_cache(device, fam
     expected = converse(drgrpo.Engine(model, Letters()), STOPS)
     assert errors_against_stock(model, expected).max() < 1e-4
 
-    costs = runner.costs_of(describe(model).shape, torch.float32)
+    costs = costs_of(describe(model).shape, torch.float32)
     budget, evictions, evict = Capacity(4, 10, states=6).bytes(costs), [], Scheduler._evict
     monkeypatch.setattr(Scheduler, "_evict", lambda self: evictions.append(1) or evict(self))
     cramped = drgrpo.Engine(model, Letters(), memory_budget=budget)

@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerFast
 import drgrpo
 from drgrpo.models.spec import describe
 from drgrpo.rollout import StockEngine, prefill, runner, stock
-from drgrpo.rollout.capacity import Capacity
+from drgrpo.rollout.capacity import Capacity, costs_of
 from drgrpo.rollout.scheduler import Scheduler
 from drgrpo.rollout.sequence import StringStops
 from drgrpo.utils import cuda_graphs
@@ -101,8 +101,49 @@ def test_extensions_replay_a_few_padded_shapes(family, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "capture", lambda steps: steps)
     monkeypatch.setattr(cuda_graphs, "Pool", lambda: SimpleNamespace(record=record))
     model = tiny_model(family)
-    assert errors_against_stock(model, converse(drgrpo.Engine(model))).max() < 1e-4
+    engine = drgrpo.Engine(model)
+    assert converse(engine) and not recorded
+    assert errors_against_stock(model, converse(engine)).max() < 1e-4
     assert 0 < len(recorded) <= 3 < len(replayed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
+def test_turns_are_right_through_recorded_extensions(family):
+    model = tiny_model(family, device="cuda")
+    engine = drgrpo.Engine(model)
+    converse(engine)
+    assert errors_against_stock(model, converse(engine)).max() < 1e-4
+    assert engine._fused.runner.prefiller._extension_graphs
+
+
+def test_attention_is_told_of_every_page_that_neighbours_share_and_of_no_other(monkeypatch):
+    told, attend = [], runner.ops.paged_attention
+
+    def checked(*arguments):
+        table, _, slot, _, shared = arguments[7:12]
+        for row in range(1, len(table)):
+            if min(slot[row - 1 : row + 1]) >= 0:
+                told.append(int(shared[row]))
+                assert told[-1] == (table[row] == table[row - 1]).cumprod(0).sum()
+        return attend(*arguments)
+
+    monkeypatch.setattr(runner.ops, "paged_attention", checked)
+    converse(drgrpo.Engine(tiny_model(), memory_budget=900_000), n=3)
+    assert 0 in told and max(told) > 1
+
+
+@pytest.mark.gpu
+def test_a_batch_that_is_large_enough_for_bundles_is_within_twice_the_error_of_transformers():
+    model, exact = (tiny_model("qwen3", dtype=torch.bfloat16, device="cuda") for _ in range(2))
+    # Rows end at different times, so that groups straddle bundles.
+    sampled = drgrpo.Engine(model).sample(PROMPTS * 20, 7, 40, TURNS, seed=0)[::5]
+    plain = StockEngine(model).sample(PROMPTS * 4, 7, 40, TURNS, seed=0)
+    errors = [
+        np.linalg.norm(errors_against_stock(exact.float(), x)) / sum(t.length for t in x) ** 0.5
+        for x in (sampled, plain)
+    ]
+    assert errors[0] <= 2 * errors[1]
 
 
 def test_turns_in_bfloat16_are_within_twice_the_error_of_transformers(device):
@@ -147,7 +188,7 @@ def test_a_stop_string_is_found_among_byte_tokens_wherever_the_bursts_end(text):
 def test_a_window_frees_the_pages_behind_it(monkeypatch):
     """Four rows of five pages each run side by side in twelve, and a stop string ends turns in the midst of bursts."""
     model = tiny_model("mistral", sliding_window=20, num_hidden_layers=1)
-    costs = runner.costs_of(describe(model).shape, torch.float32)
+    costs = costs_of(describe(model).shape, torch.float32)
     engine = drgrpo.Engine(model, Letters(), memory_budget=Capacity(4, 12).bytes(costs))
     monkeypatch.setattr(Scheduler, "_evict", lambda self: pytest.fail("out of pages"))
     params = drgrpo.SamplingParams(eos_token_id=(), stop_strings=["ab"])
@@ -164,7 +205,7 @@ def test_a_quarter_of_the_cache_gives_the_same_tokens(monkeypatch):
     model, options = tiny_model(), {"n": 4, "max_new_tokens": 150, "seed": 3, "eos_token_id": ()}
     roomy = drgrpo.Engine(model)
     expected = roomy.generate(PROMPTS, **options)
-    costs = runner.costs_of(roomy._fused.runner.decoder.shape, torch.float32)
+    costs = costs_of(roomy._fused.runner.decoder.shape, torch.float32)
     needed = 7 + 20 * 5
     cramped, set_aside = drgrpo.Engine(model, memory_budget=Capacity(12, needed // 4).bytes(costs)), []
     queue = Scheduler._queue_first

@@ -121,7 +121,7 @@ def test_an_error_before_the_weights_move_saves_them(tmp_path, unbroken):
     assert_stopped_at(1, tmp_path, unbroken, "failed")
 
 
-@pytest.mark.parametrize(("name", "count"), [("step", 4), ("publish", 3)])
+@pytest.mark.parametrize(("name", "count"), [("step", 4), ("_share_weights", 3)])
 def test_weights_that_are_between_two_steps_are_not_saved(tmp_path, name, count):
     trainer = make_trainer(tmp_path, **JOB)
     before_call(trainer.updater.optimizer, name, count, run_out_of_memory)

@@ -94,6 +94,44 @@ def test_a_hook_counts_for_as_long_as_it_is_there(stock_layers):
     assert stock_layers == [1]
 
 
+def add_an_adapter(model):
+    torch.manual_seed(0)
+    model.add_adapter("second", LoraConfig(target_modules=["up_proj"], init_lora_weights=False))
+    model.base_model.set_adapter(["default", "second"])
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(".default." in name)
+
+
+def replace_a_forward(model):
+    mlp = model.base_model.model.model.layers[0].mlp
+    mlp.forward = lambda x: 2 * type(mlp).forward(mlp, x)
+
+
+def swap_a_module(model):
+    model.base_model.model.model.layers[0].mlp.act_fn = torch.nn.ReLU()
+
+
+def hook_a_gradient(model):
+    next(weight for weight in model.parameters() if weight.requires_grad).register_hook(lambda grad: 9 * grad)
+
+
+@pytest.mark.parametrize("change", [add_an_adapter, replace_a_forward, swap_a_module, hook_a_gradient])
+def test_a_change_to_the_model_after_the_updater_is_made_counts(change):
+    model = adapted(small_model(), target_modules="all-linear")
+    updater = make_updater(copy.deepcopy(model))
+    change(model), change(updater.model)
+    assert_gradients_are_autograds(updater, model)
+
+
+def test_the_callers_autocast_changes_no_gradient():
+    updaters = [make_updater(small_model()) for _ in range(2)]
+    batch = saved_batch(small_model())
+    batch.step(updaters[0])
+    with torch.autocast("cpu", torch.bfloat16):
+        batch.step(updaters[1])
+    assert distance(*map(gradients, updaters)) == 0
+
+
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_a_layers_activations_are_freed_as_soon_as_they_can_be(monkeypatch, checkpointing):
     results, alive, run, add = [], [], Product.forward, Product.add_gradients
