@@ -92,13 +92,15 @@ def build_triton(arch):
         custom_ops.accumulate(torch.zeros(8), torch.zeros(8, dtype=BF16))
 
 
-def test_workers_fill_the_cache_on_disk(tmp_path, monkeypatch):
+def test_workers_fill_the_cache_on_disk(tmp_path, monkeypatch, device):
+    """On a GPU too, since a driver is what a fork can break."""
     pytest.importorskip("cutlass")
     if importlib.metadata.version("nvidia-cutlass-dsl").startswith("4.3.") and not torch.cuda.is_available():
         pytest.skip("CuteDSL 4.3 can't finish a build without a driver")
     from custom_ops.cute_kernels.linear import Linear, Spec
 
     monkeypatch.setenv("DRGRPO_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CUTE_DSL_ARCH", "sm_90a")
     builders, matrix = Workers(2), (BF16, 2)
     for columns in (8, 16, 8, 24, 32, 40):
         builders.add((Linear, Spec(8, columns, 1, False, False), (matrix, matrix, None, matrix, float, int), 90))

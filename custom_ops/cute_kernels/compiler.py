@@ -2,13 +2,10 @@
 
 import functools
 import hashlib
-import multiprocessing
 import os
-import pickle
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +83,7 @@ def cache_folder() -> Path:
 def build(kernel: type, spec: tuple[Any, ...], arguments: Sequence[Kind], arch: int, options: str = "") -> Any:
     """Compile for `sm_<arch>`, which needs no GPU."""
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
-    options = f"--enable-tvm-ffi --gpu-arch {workers.target(arch)} {options}"
+    options = f"--enable-tvm-ffi --gpu-arch sm_{arch}{'a' if arch == 90 else ''} {options}"
     return cute.compile(kernel(spec), *map(_placeholder, arguments), stream, options=options)
 
 
@@ -125,14 +122,3 @@ def load_or_build(kernel: type, spec: tuple[Any, ...], arguments: tuple[Kind, ..
     except OSError as error:
         warnings.warn(f"drgrpo: can't keep compiled kernels in {path.parent}: {error}", stacklevel=2)
     return compiled
-
-
-def serve(count: int) -> None:
-    """What the process behind `workers` runs. The parent builds again whatever fails here, and reports it."""
-    with ProcessPoolExecutor(count, multiprocessing.get_context("fork")) as pool, open(0, "rb") as jobs:
-        while jobs.peek(1):
-            pool.submit(_put_on_disk, pickle.load(jobs))
-
-
-def _put_on_disk(job: workers.Job) -> None:
-    load_or_build(*job)

@@ -1,14 +1,18 @@
 """Builds kernels side by side. A build takes a second or more, most of it in Python, and an engine needs tens.
 
-Importing the compiler takes as long as several builds. So one new process imports it, and then forks the workers.
+Importing torch takes as long as several builds. So one new process imports it, and then forks the workers. That one
+must not import CuteDSL, which starts the CUDA driver: a forked copy of that crashes.
 """
 
 import contextlib
+import importlib
+import multiprocessing
 import os
 import pickle
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextvars import ContextVar
 from typing import Any
 
@@ -30,10 +34,11 @@ class Workers:
         if job not in self._jobs:
             self._jobs.append(job)
         while len(self._jobs) >= _FEWEST_BUILDS and self._sent < len(self._jobs):
-            self._server = self._server or _start_server(self._most, arch=job[-1])
+            self._server = self._server or _start_server(self._most)
             assert self._server.stdin is not None
             with contextlib.suppress(BrokenPipeError):
-                self._server.stdin.write(pickle.dumps(self._jobs[self._sent]))
+                # Twice, so that only a worker opens it and imports its kernel.
+                self._server.stdin.write(pickle.dumps(pickle.dumps(self._jobs[self._sent])))
             self._sent += 1
 
     def wait(self) -> None:
@@ -57,14 +62,21 @@ def building_in_workers() -> Iterator[None]:
         workers.wait()
 
 
-def target(arch: int) -> str:
-    return f"sm_{arch}{'a' if arch == 90 else ''}"
+def serve(count: int) -> None:
+    """The parent builds again whatever fails here, and reports the failure."""
+    with ProcessPoolExecutor(count, multiprocessing.get_context("fork")) as pool, open(0, "rb") as jobs:
+        while jobs.peek(1):
+            pool.submit(_build, pickle.load(jobs))
 
 
-def _start_server(workers: int, arch: int) -> subprocess.Popen[bytes]:
+def _build(job: bytes) -> None:
+    importlib.import_module(".compiler", __package__).load_or_build(*pickle.loads(job))
+
+
+def _start_server(workers: int) -> subprocess.Popen[bytes]:
     # Not `multiprocessing`, which would run the user's script again.
-    command = [sys.executable, "-P", "-c", f"from {__package__} import compiler; compiler.serve({workers})"]
-    # A process that forks must have started neither CUDA nor threads.
-    forkable = {"CUDA_VISIBLE_DEVICES": "", "CUTE_DSL_ARCH": target(arch), "OPENBLAS_NUM_THREADS": "1"}
-    environment = os.environ | forkable | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({workers})"]
+    # A process that forks must have no threads.
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     return subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, bufsize=0)
