@@ -99,6 +99,7 @@ class TestProducts:
             for call in calls * REPLAYS:
                 product(*call)
 
+        work()
         replay = cuda_graphs.capture({rows: work})[rows] if DEVICE == "cuda" else work
 
         def run():

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -73,6 +73,14 @@ class Decoder:
     """[positions, tables, 2, head size]"""
     cache: list[tuple[Tensor, Tensor]]
     """Each layer's keys and values [pages, KV heads, PAGE_SIZE, head size], or its histories and states."""
+
+    def abridged(self) -> "Decoder":
+        """One layer of each kind, which between them call every kernel that the whole does."""
+        layers = zip(self.shape.layers, self.weights.layers, strict=True)
+        kept = {(shape, layer.kind): index for index, (shape, layer) in enumerate(layers)}.values()
+        shape = self.shape._replace(layers=tuple(self.shape.layers[index] for index in kept))
+        weights = self.weights._replace(layers=[self.weights.layers[index] for index in kept])
+        return replace(self, shape=shape, weights=weights, cache=[self.cache[index] for index in kept])
 
     def decode(self, tokens: Tensor, positions: Tensor, places: Places, state_index: Tensor) -> Tensor:
         """The logits after one more token a row."""

@@ -47,10 +47,10 @@ class Prefiller:
             batch: torch.full(batch[:1], EMPTY_STATE, device=self._device) for batch in self._inputs if self._has_states
         }
 
-    def steps(self) -> dict[BatchShape, Callable[[], None]]:
+    def steps(self, decoder: Decoder) -> dict[BatchShape, Callable[[], None]]:
         """What to record as `replays`, from the smallest batch to the largest."""
         return {
-            batch: functools.partial(self._decoder.prefill, tokens, pages, offsets, self._state_indices.get(batch))
+            batch: functools.partial(decoder.prefill, tokens, pages, offsets, self._state_indices.get(batch))
             for batch, (tokens, pages, offsets) in self._inputs.items()
         }
 

@@ -58,15 +58,24 @@ class Runner:
         self._seen = zeros(capacity.rows, shape.vocabulary, dtype=torch.bool)
         self._rows = self._steps_ahead = 0
         self._sizes = [*(size for size in (*_TAIL_SIZES, *BATCH_SIZES) if size < capacity.rows), capacity.rows]
-        self.prefiller, self._replays = Prefiller(self.decoder, capacity), {}
+        self.prefiller = Prefiller(self.decoder, capacity)
+        self._replays: dict[int, cuda_graphs.Work] = {}
         # The ops' plain PyTorch reads values back to the host, which a graph can't.
         if ops.has_kernels(device):
-            steps: dict[int, cuda_graphs.Work] = {size: functools.partial(self.step, size) for size in self._sizes}
-            prefills = self.prefiller.steps()
-            with ops.building_ahead():
-                for step in (*steps.values(), *list(prefills.values())[:1]):
-                    step()
-            self._replays, self.prefiller.replays = cuda_graphs.capture(steps), cuda_graphs.capture(prefills)
+            self._warm_up()
+            self._replays = cuda_graphs.capture({size: functools.partial(self.step, size) for size in self._sizes})
+            self.prefiller.replays = cuda_graphs.capture(self.prefiller.steps(self.decoder))
+
+    def _warm_up(self) -> None:
+        """Build and load every kernel, which can't be done while a graph records."""
+        abridged = self.decoder.abridged()
+        steps = [functools.partial(self.step, size, abridged) for size in self._sizes]
+        prefills = list(self.prefiller.steps(abridged).values())
+        with ops.building_ahead():
+            for step in (*steps, *prefills[:1]):
+                step()
+        for step in (*steps, *prefills):
+            step()
 
     @property
     def burst(self) -> int:
@@ -77,12 +86,12 @@ class Runner:
     def lead(self) -> int:
         return min(_LEAD, self.burst // 2)
 
-    def step(self, size: int) -> None:
+    def step(self, size: int, decoder: Decoder | None = None) -> None:
         """One token for each of the first `size` rows, from the embedding to the decision to stop."""
         token, slot, first_slot, last_slot, stream, min_position, state_index = self._state[:, :size]
         positions = (slot - first_slot).clamp(min=0)
         places = Places(self._table[:size], self._shared_pages[:size], first_slot, slot)
-        logits = self.decoder.decode(token, positions, places, state_index)
+        logits = (decoder or self.decoder).decode(token, positions, places, state_index)
         seen = self._seen[:size]
         sampled, logprob = ops.sample(logits, self._settings, stream, positions, seen, self._is_eos, min_position)
         results = self._counts[:size], self._tokens[:size], self._logprobs[:size]

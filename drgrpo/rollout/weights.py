@@ -5,6 +5,7 @@ RMSNorm before it, is written again at every call. So none is ever stale, and th
 Weights in 4 bits are always the model's own, and only what goes with them is copied.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +42,11 @@ class Layer(NamedTuple):
     step_bias: Tensor | None = None
     delta_norm: Tensor | None = None
 
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """Equal for two layers whose weights differ only in their values."""
+        return tuple(None if x is None else (x.shape, x.dtype) for x in _tensors(self))
+
 
 class Weights(NamedTuple):
     layers: list[Layer]
@@ -52,9 +58,12 @@ class Weights(NamedTuple):
     @property
     def identity(self) -> list[Any]:
         """Equal for two sets of weights if a CUDA graph recorded on one reads the other."""
-        fields = [*self[1:], *(x for layer in self.layers for x in layer)]
-        tensors = [x for field in fields for x in (field.tensors() if isinstance(field, Unmerged) else (field,))]
+        tensors = _tensors((*self[1:], *(x for layer in self.layers for x in layer)))
         return [None if x is None else (x.data_ptr(), x.shape, x.dtype) for x in tensors]
+
+
+def _tensors(fields: Iterable[Matrix | None]) -> list[Tensor | None]:
+    return [x for field in fields for x in (field.tensors() if isinstance(field, Unmerged) else (field,))]
 
 
 class _Part(NamedTuple):

@@ -42,9 +42,7 @@ class Pool:
 
 
 def capture(steps: dict[Size, Work]) -> dict[Size, Work]:
-    """Runs each step once, to build its kernels, and returns what replays it. They come from the smallest up."""
-    for step in steps.values():
-        step()
+    """What replays each step, whose kernels must have run before. They come from the smallest up."""
     pool = Pool()
     replays = {size: pool.record(steps[size]) for size in reversed(steps)}
     return {size: replays[size] for size in steps}

@@ -368,7 +368,7 @@ def test_prompts_of_every_length_reach_the_cache_in_recorded_batches_or_their_ow
     def with_batches(self, *arguments):
         # A GPU replaces these with its graphs.
         make(self, *arguments)
-        self.replays = self.steps()
+        self.replays = self.steps(self._decoder)
 
     monkeypatch.setattr(prefill.Prefiller, "__init__", with_batches)
     model = tiny_model(device=device, max_position_embeddings=1024)
