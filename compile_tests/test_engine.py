@@ -30,8 +30,8 @@ def test_the_step_compiles_whole_and_gives_the_same_rollout(device, monkeypatch)
 
     assert torch.equal(found.tokens, expected.tokens)
     torch.testing.assert_close(found.logprobs, expected.logprobs)
-    # One for a single row, whose size is fixed, and at most two more before the size is taken as varying.
-    assert len(counter.graphs) <= 3
+    # Once for the warm-up's layer and once for the whole, of a single row and of any number.
+    assert len(counter.graphs) <= 4
     graph = counter.graphs[-1]
     ops = Counter(str(node.target).split(".")[1] for node in graph.graph.nodes if str(node.target).startswith("drgrpo"))
     assert ops == {"norm_linear": 4, "add_linear": 4, "paged_attention": 2, "rms_norm": 1, "sample": 1, "advance": 1}

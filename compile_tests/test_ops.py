@@ -22,6 +22,7 @@ def arguments_for(device):
     return {
         "decode_attention": [dense, dense._replace(mask=None)],
         "paged_attention": [without_nan(make(dtype=dtype, device=device)) for make in paged],
+        "prefill_attention": [without_nan(cases.prefill_case(dtype=dtype, device=device))],
         "norm_linear": [(random(8, 96), random(64, 96), random(64), 0.1, gated) for gated in (False, True)],
         "add_linear": [(random(8, 96), random(64, 96), None, random(8, 64))],
         "rms_norm": [(random(3, 4, 16), random(4, 16), 0.1)],

@@ -12,6 +12,7 @@ from .logprob import token_logprobs
 from .nf4 import add_nf4_linear, dequantize_nf4
 from .norm import add_rms_norm, rms_norm
 from .packed_conv import packed_conv, readers_of
+from .prefill import prefill_attention
 from .recurrent import causal_conv, gated_delta
 from .reference.attention import PAGE_SIZE, rotate
 from .reference.nf4 import NF4_BLOCK, SCALE_GROUP, Nf4
@@ -49,6 +50,7 @@ __all__ = [
     "offset_rms_norm",
     "packed_conv",
     "paged_attention",
+    "prefill_attention",
     "readers_of",
     "rms_norm",
     "rotate",

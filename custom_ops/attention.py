@@ -33,7 +33,7 @@ def decode_attention(
     mask: bool [rows or 1, length], true where a slot is attended to. A row with no such slot gives 0.
     """
     rows, length = q.shape[0], k_cache.shape[2]
-    _check_heads(q, k, v, cos, sin, k_cache, v_cache, (rows, length), scale)
+    check_heads(q, k, v, cos, sin, k_cache, v_cache, (rows, length), scale)
     check("slot", slot.view(-1), torch.int64, (1,))
     if mask is not None:
         check("mask", mask, torch.bool, (rows, length), (1, length))
@@ -69,14 +69,12 @@ def paged_attention(
     gains: [heads + kv_heads, size], for an RMSNorm with `eps` on each head of `q` and then of `k`, before RoPE.
     """
     rows = q.shape[0]
-    _check_heads(q, k, v, cos, sin, k_pages, v_pages, (k_pages.shape[0], PAGE_SIZE), scale)
+    check_heads(q, k, v, cos, sin, k_pages, v_pages, (k_pages.shape[0], PAGE_SIZE), scale, gains)
     check("page_table", page_table, torch.int64, (rows, page_table.shape[-1]))
     check("first", first, torch.int64, (rows,))
     check("slot", slot, torch.int64, (rows,))
     if shared_pages is not None:
         check("shared_pages", shared_pages, torch.int64, (rows,))
-    if gains is not None:
-        check("gains", gains, q.dtype, (q.shape[1] + k.shape[1], q.shape[2]))
     arguments = q, k, v, cos, sin, k_pages, v_pages, page_table, first, slot, scale, shared_pages, gains, eps
     out = _launch(*arguments)
     return reference.paged_attention(*arguments) if out is None else out
@@ -145,7 +143,7 @@ def _launch(
     return None
 
 
-def _check_heads(
+def check_heads(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -155,6 +153,7 @@ def _check_heads(
     v_cache: Tensor,
     extent: tuple[int, int],
     scale: float,
+    gains: Tensor | None = None,
 ) -> None:
     """The kernels trust these shapes, so a wrong one would be a write out of bounds."""
     (rows, heads, size), kv_heads = q.shape, k.shape[1]
@@ -169,3 +168,5 @@ def _check_heads(
         check(name, x, None, (rows, size), (1, size))
     for name, x in (("the key cache", k_cache), ("the value cache", v_cache)):
         check(name, x, None, (extent[0], kv_heads, extent[1], size))
+    if gains is not None:
+        check("gains", gains, q.dtype, (heads + kv_heads, size))

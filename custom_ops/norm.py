@@ -1,4 +1,4 @@
-"""RMSNorm where no product takes it in: on q and k in a prefill, after a block, and before the head. For inference."""
+"""RMSNorm where no product takes it in: before 4-bit weights, after a block, and before the head. For inference."""
 
 import torch
 from torch import Tensor

@@ -19,6 +19,18 @@ STATE_TILE, STATE_WARPS = 2048, 1
 
 
 @triton.jit
+def _span(row: tl.tensor, lengths: tl.tensor, starts: tl.tensor) -> tl.tuple:
+    """A row's first token, how many are real, and how many results it must write."""
+    start, length = row, tl.load(lengths + row)
+    width = length
+    if starts is None:
+        length, width = tl.minimum(length, 1), 1
+    else:
+        start = tl.load(starts + row)
+    return start, length, width
+
+
+@triton.jit
 def _conv_inputs(
     x: tl.tensor,
     history: tl.tensor,
@@ -47,10 +59,9 @@ def causal_conv_kernel(
     histories: tl.tensor,
     index: tl.tensor,
     lengths: tl.tensor,
+    starts: tl.tensor,
     out: tl.tensor,
-    row_stride: tl.tensor,
     token_stride: tl.tensor,
-    width: tl.tensor,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
     GATED: tl.constexpr,
@@ -62,8 +73,8 @@ def causal_conv_kernel(
     row, channels = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     is_channel = channels < CHANNELS
     await_previous_kernel(DEPENDENT)
-    length = tl.minimum(tl.load(lengths + row), width)
-    own = x + row * row_stride + channels
+    first, length, width = _span(row, lengths, starts)
+    own = x + first * token_stride + channels
     history = histories + (tl.load(index + row) + 1) * (TAPS - 1) * CHANNELS + channels
 
     start = tl.zeros([], tl.int64)
@@ -81,7 +92,7 @@ def causal_conv_kernel(
         else:
             total *= tl.sigmoid(total)
         result = tl.where(is_real, total, 0.0)
-        tl.store(out + (row * width + tokens) * CHANNELS + channels, result, is_channel & (tokens < width))
+        tl.store(out + (first + tokens) * CHANNELS + channels, result, is_channel & (tokens < width))
         start += TOKENS
 
     places = tl.arange(0, KEPT)[:, None] + (1 - TAPS)
@@ -114,10 +125,9 @@ def gated_delta_kernel(
     states: tl.tensor,
     index: tl.tensor,
     lengths: tl.tensor,
+    starts: tl.tensor,
     out: tl.tensor,
-    gate_row_stride: tl.tensor,
-    gate_token_stride: tl.tensor,
-    width: tl.tensor,
+    gate_stride: tl.tensor,
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
@@ -132,7 +142,7 @@ def gated_delta_kernel(
     is_value, is_key = value_dims < VALUE_SIZE, key_dims < KEY_SIZE
     q_columns, v_columns = head // (HEADS // KEY_HEADS) * KEY_SIZE + key_dims, head * VALUE_SIZE + value_dims
     await_previous_kernel(DEPENDENT)
-    length = tl.minimum(tl.load(lengths + row), width)
+    first, length, width = _span(row, lengths, starts)
     stored = states + (tl.load(index + row) * HEADS * VALUE_SIZE + v_columns) * KEY_SIZE + key_dims
     is_stored = is_value & is_key & (length > 0)
     state = tl.load(stored, is_stored, other=0.0)
@@ -140,40 +150,44 @@ def gated_delta_kernel(
 
     token = tl.zeros([], tl.int64)
     while token < length:
-        inputs = qkv + (row * width + token) * (2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE)
-        own_gates = gates + row * gate_row_stride + token * gate_token_stride + head
+        inputs = qkv + (first + token) * (2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE)
+        own_gates = gates + (first + token) * gate_stride + head
         v = tl.load(inputs + 2 * KEY_HEADS * KEY_SIZE + v_columns, is_value, other=0.0).to(tl.float32)
         b, a = tl.load(own_gates).to(tl.float32), tl.load(own_gates + HEADS).to(tl.float32)
         q, k = _unit(inputs + q_columns, is_key, EPS), _unit(inputs + KEY_HEADS * KEY_SIZE + q_columns, is_key, EPS)
         state *= tl.exp(-rate * _softplus(a + bias))
         state += tl.sigmoid(b) * (v - tl.sum(state * k, 1, keep_dims=True)) * k
         result = tl.sum(state * q, 1, keep_dims=True) * KEY_SIZE**-0.5
-        tl.store(out + (row * width + token) * HEADS * VALUE_SIZE + v_columns, result, is_value)
+        tl.store(out + (first + token) * HEADS * VALUE_SIZE + v_columns, result, is_value)
         token += 1
     tl.store(stored, state, is_stored)
-    while token < width:
-        tl.store(out + (row * width + token) * HEADS * VALUE_SIZE + v_columns, 0.0, is_value)
-        token += 1
+    tl.store(out + first * HEADS * VALUE_SIZE + v_columns, 0.0, is_value & (length < width))
 
 
 def causal_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, histories: Tensor, index: Tensor, lengths: Tensor, gated: bool
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    histories: Tensor,
+    index: Tensor,
+    lengths: Tensor,
+    starts: Tensor | None,
+    gated: bool,
 ) -> Tensor:
-    x = x if x.stride(2) == 1 else x.contiguous()
-    (rows, width, _), (channels, taps) = x.shape, weight.shape
-    out, (tokens, block) = x.new_empty(rows, width, channels), (1, 512) if width == 1 else (16, 128)
+    x, (channels, taps) = x if x.stride(1) == 1 else x.contiguous(), weight.shape
+    out, (tokens, block) = _new_result(x, starts, channels), (1, 512) if starts is None else (16, 128)
     launch(
         causal_conv_kernel,
-        (rows, triton.cdiv(channels, block)),
+        (len(index), triton.cdiv(channels, block)),
         x,
         weight.contiguous(),
         None if bias is None else bias.contiguous(),
         histories,
         index.contiguous(),
         lengths.contiguous(),
+        None if starts is None else starts.contiguous(),
         out,
-        *x.stride()[:2],
-        width,
+        x.stride(0),
         CHANNELS=channels,
         TAPS=taps,
         GATED=gated,
@@ -185,15 +199,21 @@ def causal_conv(
 
 
 def gated_delta(
-    qkv: Tensor, gates: Tensor, log_rate: Tensor, step_bias: Tensor, states: Tensor, index: Tensor, lengths: Tensor
+    qkv: Tensor,
+    gates: Tensor,
+    log_rate: Tensor,
+    step_bias: Tensor,
+    states: Tensor,
+    index: Tensor,
+    lengths: Tensor,
+    starts: Tensor | None,
 ) -> Tensor:
-    gates = gates if gates.stride(2) == 1 else gates.contiguous()
-    (rows, width, columns), (_, heads, value_size, key_size) = qkv.shape, states.shape
-    out, keys = qkv.new_empty(rows, width, heads, value_size), triton.next_power_of_2(key_size)
+    gates, (_, heads, value_size, key_size) = gates if gates.stride(1) == 1 else gates.contiguous(), states.shape
+    out, keys = _new_result(qkv, starts, heads, value_size), triton.next_power_of_2(key_size)
     values = min(max(STATE_TILE // keys, 1), triton.next_power_of_2(value_size))
     launch(
         gated_delta_kernel,
-        (triton.cdiv(value_size, values), heads, rows),
+        (triton.cdiv(value_size, values), heads, len(index)),
         qkv.contiguous(),
         gates,
         log_rate.contiguous(),
@@ -201,11 +221,11 @@ def gated_delta(
         states,
         index.contiguous(),
         lengths.contiguous(),
+        None if starts is None else starts.contiguous(),
         out,
-        *gates.stride()[:2],
-        width,
+        gates.stride(0),
         HEADS=heads,
-        KEY_HEADS=(columns - heads * value_size) // (2 * key_size),
+        KEY_HEADS=(qkv.shape[1] - heads * value_size) // (2 * key_size),
         KEY_SIZE=key_size,
         VALUE_SIZE=value_size,
         KEYS=keys,
@@ -214,3 +234,8 @@ def gated_delta(
         num_warps=STATE_WARPS,
     )
     return out
+
+
+def _new_result(x: Tensor, starts: Tensor | None, *shape: int) -> Tensor:
+    """In decoding the kernel writes all of it, which saves a launch."""
+    return (x.new_empty if starts is None else x.new_zeros)(len(x), *shape)

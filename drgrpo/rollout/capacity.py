@@ -28,17 +28,6 @@ class Costs(NamedTuple):
     """Of all the recurrent layers, if the model has any."""
 
 
-class PrefillCosts(NamedTuple):
-    """About what a prefill takes while it runs, in bytes."""
-
-    token: int
-    slot: int
-    """An extension copies a layer's earlier keys and values, and again for every query head."""
-
-    def bytes(self, tokens: int, slots: int) -> int:
-        return tokens * self.token + slots * self.slot
-
-
 class Capacity(NamedTuple):
     rows: int = 0
     pages: int = 0
@@ -66,6 +55,10 @@ class Capacity(NamedTuple):
         rows = _batch_size(prompts * n)
         pages = min(prompts, rows) * shared + min(prompts * n, rows) * own
         return cls(rows, _round_pages(pages), shared + own, rows + _batch_size(prompts) if has_states else 0)
+
+    @property
+    def tokens(self) -> int:
+        return self.pages * PAGE_SIZE
 
     def union(self, other: "Capacity") -> "Capacity":
         return Capacity(*map(max, self, other))
@@ -110,9 +103,9 @@ def costs_of(shape: Shape, dtype: torch.dtype) -> Costs:
     return Costs(row=row, page=keys_and_values * PAGE_SIZE * dtype.itemsize, state=histories + states)
 
 
-def prefill_costs_of(shape: Shape, dtype: torch.dtype) -> PrefillCosts:
-    copies = max(2 * (layer.heads + layer.kv_heads) * layer.head_size for layer in shape.layers)
-    return PrefillCosts(token=_activations(shape) * dtype.itemsize, slot=copies * dtype.itemsize)
+def prefill_bytes(shape: Shape, dtype: torch.dtype, tokens: int) -> int:
+    """About what a batch of so many takes while it runs."""
+    return tokens * _activations(shape) * dtype.itemsize
 
 
 def state_dtype(dtype: torch.dtype) -> torch.dtype:

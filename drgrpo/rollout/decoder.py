@@ -1,25 +1,18 @@
 """The transformer, over a paged cache: prefill for any number of tokens, and a decode step for one token a row."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import custom_ops as ops
 
 from ..models.recurrence import RecurrenceShape
 from ..models.spec import LayerShape, Shape
-from .pages import SPARE_PAGE
 from .unmerged import Unmerged
 from .weights import Layer, Matrix, Weights
-
-# Not cuDNN, which builds a plan for each new prompt length.
-_PREFILL_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 Attend = Callable[[int, Tensor, Tensor], Tensor]
 """From a layer's index, its q and k heads side by side before their norm, and its v heads, to its attention."""
@@ -34,35 +27,25 @@ class Places(NamedTuple):
     slot: Tensor
 
 
+class Packed(NamedTuple):
+    """Some rows' new tokens one after another, and then where each row is, as `prefill_attention` takes it."""
+
+    tokens: Tensor
+    positions: Tensor
+    page_table: Tensor
+    first_slot: Tensor
+    slot: Tensor
+    starts: Tensor
+    lengths: Tensor
+    state_index: Tensor
+
+
 class States(NamedTuple):
-    """Each row's place among the states of recurrent layers, and how many of its new tokens are real."""
+    """Each row's place among the states of recurrent layers, and where its tokens are, as `causal_conv` takes it."""
 
     places: Tensor
     lengths: Tensor
-
-
-class Past(NamedTuple):
-    """Where the earlier tokens of some rows are in the cache."""
-
-    page_table: Tensor
-    first_slot: Tensor
-    positions: Tensor
-    """[rows, length]: those of the new tokens."""
-
-    def visible(self, window: float) -> Tensor:
-        """[rows, length, slots]: what each new token attends to."""
-        slots = torch.arange(self.page_table.shape[1] * ops.PAGE_SIZE, device=self.positions.device)
-        slot_positions = slots - self.first_slot[:, None, None]
-        return (slot_positions >= 0) & _within(self.positions[:, :, None] - slot_positions, window)
-
-    def read(self, stored: Tensor, is_read: Tensor) -> Tensor:
-        """[rows, slots, KV heads, head size]. Any other slot may hold NaN, which a weight of 0 does not cancel."""
-        return stored[self.page_table].transpose(2, 3).flatten(1, 2).where(is_read[:, :, None, None], 0)
-
-
-def _within(distances: Tensor, window: float) -> Tensor:
-    """Whether a token attends to one that far before it."""
-    return (distances >= 0) & (distances < window)
+    starts: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -105,45 +88,19 @@ class Decoder:
 
         return attend
 
-    def prefill(
-        self, tokens: Tensor, pages: Tensor, offsets: Tensor, state_index: Tensor | None, past: Past | None = None
-    ) -> None:
-        """Store the keys and values of `tokens` [rows, length], padded on the right, and move any states past them."""
-        length = tokens.shape[1]
-        states = None if state_index is None else States(state_index, (pages != SPARE_PAGE).sum(1))
-        rope = self.rope[past.positions] if past else self.rope[:length]
-
-        @functools.cache
-        def mask_for(window: float) -> Tensor | None:
-            """None where causality is all of it."""
-            if past:
-                return past.visible(window)[:, None]
-            if length <= window:
-                return None
-            positions = torch.arange(length, device=tokens.device)
-            return _within(positions[:, None] - positions, window)
+    def prefill(self, packed: Packed) -> None:
+        """Store the tokens' keys and values, and move any states past them."""
+        rope = self.rope[packed.positions].permute(1, 2, 0, 3).contiguous()
+        places = packed.page_table, packed.first_slot, packed.slot, packed.starts, packed.lengths
 
         def attend(index: int, qk: Tensor, v: Tensor) -> Tensor:
             layer, (keys, values) = self.shape.layers[index], self.cache[index]
-            if (gains := self.weights.layers[index].qk_norm) is not None:
-                qk = ops.rms_norm(qk, gains, layer.qk_eps)
-            qk, v = qk.unflatten(0, tokens.shape), v.unflatten(0, tokens.shape)
-            (cos, sin), mask = rope[..., layer.rope, :, :].unbind(-2), mask_for(layer.window)
-            q, k = ops.rotate(qk, cos, sin).split((layer.heads, layer.kv_heads), dim=-2)
-            keys[pages, :, offsets], values[pages, :, offsets] = k, v
-            if past and mask is not None:
-                is_read = mask[:, 0].any(1)
-                k, v = (past.read(stored, is_read) for stored in (keys, values))
-            if q.is_cuda and (mask is not None or q.dtype == torch.float32):
-                # The one kernel that takes a mask or fp32 and holds no length x length scores takes no grouped heads.
-                k, v = (x.repeat_interleave(layer.heads // layer.kv_heads, dim=2) for x in (k, v))
-            q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-            is_causal = mask is None
-            out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=layer.scale, enable_gqa=True)
-            return out.transpose(1, 2).flatten(0, 1)
+            q, k = qk.split((layer.heads, layer.kv_heads), dim=-2)
+            (cos, sin), window = rope[layer.rope], int(min(layer.window, len(self.rope)))
+            options = layer.scale, window, self.weights.layers[index].qk_norm, layer.qk_eps
+            return ops.prefill_attention(q, k, v, cos, sin, keys, values, *places, *options)
 
-        with sdpa_kernel(_PREFILL_BACKENDS):
-            self.run_layers(self._embed(tokens.flatten()), attend, states)
+        self.run_layers(self._embed(packed.tokens), attend, States(packed.state_index, packed.lengths, packed.starts))
 
     def run_layers(self, residual: Tensor, attend: Attend, states: States | None = None) -> None:
         """Add every layer's output to `residual` [tokens, hidden]."""
@@ -185,12 +142,12 @@ def _attend(qkv: Tensor, shape: LayerShape, index: int, attend: Attend) -> Tenso
 
 def _recur(x: Tensor, layer: Layer, shape: RecurrenceShape, stored: tuple[Tensor, Tensor], states: States) -> Tensor:
     """A recurrence, from its first product to its last one's input."""
-    x, (histories, delta_states) = x.unflatten(0, (states.places.shape[0], -1)), stored
+    histories, delta_states = stored
     if not shape.heads:
-        return ops.causal_conv(x, layer.conv, layer.conv_bias, histories, *states, gated=True).flatten(0, 1)
-    qkv, norm_gate, gates = x.split((shape.channels, shape.heads * shape.value_size, 2 * shape.heads), dim=2)
+        return ops.causal_conv(x, layer.conv, layer.conv_bias, histories, *states, gated=True)
+    qkv, norm_gate, gates = x.split((shape.channels, shape.heads * shape.value_size, 2 * shape.heads), dim=1)
     qkv = ops.causal_conv(qkv, layer.conv, layer.conv_bias, histories, *states, gated=False)
-    heads = ops.gated_delta(qkv, gates, layer.log_rate, layer.step_bias, delta_states, *states).flatten(0, 1)
+    heads = ops.gated_delta(qkv, gates, layer.log_rate, layer.step_bias, delta_states, *states)
     return ops.gated_norm(heads, norm_gate.reshape(heads.shape), layer.delta_norm, shape.eps).flatten(1)
 
 

@@ -39,13 +39,12 @@ class FusedLoop:
         capacity = self._capacity_for(sequences, costs_of(shape, dtype), weights.head.device)
         if not self.runner or self.runner.capacity != capacity:
             self.runner = self._scheduler = None
-            # Graphs record into a pool of their own, which can't use what the allocator has cached.
+            # Or else the cache would be cut from larger blocks, and keep them all.
             torch.cuda.empty_cache()
             rope = spec.rope_tables(capacity.row_pages * custom_ops.PAGE_SIZE, dtype)
             self.runner = Runner(shape, weights, rope, capacity)
             self._identity = weights.identity, shape, spec.rope_identity()
         if not self._scheduler:
-            self.runner.prefiller.record_extensions()
             widest = max(layer.window for layer in shape.layers)
             self._scheduler = Scheduler(capacity, self.runner.burst + self.runner.lead, widest)
         self._scheduler.add(sequences)

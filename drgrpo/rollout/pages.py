@@ -10,7 +10,7 @@ from custom_ops import PAGE_SIZE
 
 from .sequence import Sequence
 
-# No sequence is given this page. It fills the page tables' empty places, and padding is written there.
+# No sequence is given this page. It fills the page tables' empty places.
 SPARE_PAGE = 0
 
 

@@ -76,6 +76,8 @@ class Runner:
                 step()
         for step in (*steps, *prefills):
             step()
+        # Graphs record into a pool of their own, which can't use what the allocator has cached.
+        torch.cuda.empty_cache()
 
     @property
     def burst(self) -> int:

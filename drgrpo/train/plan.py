@@ -1,15 +1,13 @@
 """How a GPU's memory is divided between the rollout and the update. It is arithmetic on sizes, and needs no device.
 
-What a prefill or a micro-batch takes for a moment passes between the two through the allocator, at no cost. What the
-engine keeps does not: its graphs are tied to the addresses of its cache and its weights, and recording them again takes
-seconds. So the engine keeps them, with a smaller cache if need be, unless that would cost more than half of the cache.
+The engine's graphs are tied to the addresses of its cache and its weights, and recording them again takes a second or
+more. So the engine keeps all that, with a smaller cache if need be, unless it would cost more than half of the cache.
 """
 
-import bisect
 from typing import NamedTuple
 
 from ..update.footprint import MicroBatches
-from .sizes import EngineSizes, Sizes
+from .sizes import Sizes
 
 # For cuBLAS's workspaces, kernels that have yet to load, small tensors, and the allocator's rounding.
 RESERVE = 512 << 20
@@ -46,8 +44,7 @@ def least_bytes(sizes: Sizes) -> int:
     """The memory in which one row at a time is rolled out, and one trained on."""
     rollout = 0
     if engine := sizes.engine:
-        cache = engine.wanted.least_bytes(engine.costs)
-        rollout = engine.copies + engine.graphs + cache + engine.peak_beside(cache)
+        rollout = engine.copies + engine.graphs + engine.wanted.least_bytes(engine.costs)
     return sum(sizes.held.values()) + RESERVE + max(rollout, _update_bytes(sizes, sizes.longest))
 
 
@@ -65,10 +62,10 @@ def make_plan(sizes: Sizes, memory: int) -> Plan | None:
 
     room, one_row = spare - engine.copies - engine.graphs, engine.wanted.least_bytes(engine.costs)
     default = min(engine.wanted.bytes(engine.costs), (spare + RESERVE - engine.copies) // 2)
-    if default >= one_row and room - default >= max(fastest, engine.peak_beside(default)):
+    if default >= one_row and room - default >= fastest:
         return Plan(sizes, memory, default, is_ample=True)
 
-    alone = _largest_cache(engine, room)
+    alone = min(engine.wanted.bytes(engine.costs), room)
     # The update gets fair micro-batches, but no more than half of what one row on each side leaves.
     shared = min(alone, room - min(fair, least + (room - one_row - least) // 2))
     lends = room < one_row + least or 2 * shared < alone
@@ -84,9 +81,3 @@ def _update_bytes(sizes: Sizes, tokens: int) -> int:
     passes, teacher = sizes.passes, sizes.teacher
     own = passes.free_bytes_for(passes.leanest, tokens)
     return max(own, teacher.free_bytes_for(teacher.leanest, sizes.longest)) if teacher else own
-
-
-def _largest_cache(engine: EngineSizes, room: int) -> int:
-    """That leaves room to prefill it."""
-    caches = range(engine.wanted.least_bytes(engine.costs), engine.wanted.bytes(engine.costs) + 1)
-    return caches[bisect.bisect_right(caches, room, key=lambda cache: cache + engine.peak_beside(cache)) - 1]

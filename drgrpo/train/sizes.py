@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from custom_ops import PAGE_SIZE
-
 from ..config import Config
 from ..models.checks import why_not_plain
 from ..models.spec import ModelSpec, describe
-from ..rollout.capacity import Capacity, Costs, PrefillCosts, costs_of, prefill_costs_of
+from ..rollout.capacity import Capacity, Costs, costs_of, prefill_bytes
 from ..rollout.scheduler import PREFILL_TOKENS
 from ..update.footprint import Passes, adapter_rank, dequantized_bytes, is_in_four_bits
 from ..update.forward import why_not_packable
@@ -55,20 +53,10 @@ class EngineSizes(NamedTuple):
     copies: int
     """Of the weights that it merges or dequantizes."""
     costs: Costs
-    prefill: PrefillCosts
+    graphs: int
+    """What those of prefill keep. The memory of a decode step is in `costs.row`."""
     wanted: Capacity
     """For every row of a step to reach its limit."""
-
-    @property
-    def graphs(self) -> int:
-        """What those for prompts keep. The memory of a decode step is in `costs.row`."""
-        return self.prefill.bytes(PREFILL_TOKENS, 0)
-
-    def peak_beside(self, cache: int) -> int:
-        """What a prefill outside the graphs takes for a moment: at most two batches' tokens, on eight's pages."""
-        stored, longest = cache // self.costs.page * PAGE_SIZE, self.wanted.row_pages * PAGE_SIZE
-        tokens, slots = (max(longest, min(stored, batches * PREFILL_TOKENS)) for batches in (2, 8))
-        return max(self.graphs, self.prefill.bytes(tokens, slots))
 
 
 class Sizes(NamedTuple):
@@ -177,7 +165,7 @@ def _engine_sizes(work: Workload, scratch: int) -> EngineSizes | None:
     costs, groups = costs_of(spec.shape, work.dtype), (work.prompts, config.num_generations)
     wanted = Capacity.for_groups(*groups, work.prompt_length, config.max_completion_length, has_states=costs.state > 0)
     copies = _copied_values(spec, work) * work.dtype.itemsize + scratch + dequantized_bytes(work.model, work.dtype)
-    return EngineSizes(copies, costs, prefill_costs_of(spec.shape, work.dtype), wanted)
+    return EngineSizes(copies, costs, prefill_bytes(spec.shape, work.dtype, PREFILL_TOKENS), wanted)
 
 
 def _copied_values(spec: ModelSpec, work: Workload) -> int:

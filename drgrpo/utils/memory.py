@@ -11,12 +11,6 @@ def free_bytes(device: torch.device) -> int:
     return _reservable_bytes(device, _bytes(device, "reserved", "current")) - taken
 
 
-def unreserved_bytes(device: torch.device) -> int:
-    """What a CUDA graph can still have. While one is recorded, the allocator gives up nothing that it has cached."""
-    reserved = _bytes(device, "reserved", "current")
-    return _reservable_bytes(device, reserved) - reserved
-
-
 def gpu_free_bytes(device: torch.device) -> int | None:
     """None on a CPU, where nothing follows free memory: the order of a sum must be the same in a resumed run."""
     return free_bytes(device) if device.type == "cuda" else None

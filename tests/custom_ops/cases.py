@@ -61,6 +61,25 @@ class Paged(NamedTuple):
     eps: float = 0.0
 
 
+class Prefill(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    cos: Tensor
+    sin: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    page_table: Tensor
+    first: Tensor
+    slot: Tensor
+    starts: Tensor
+    lengths: Tensor
+    scale: float
+    window: int
+    gains: Tensor | None
+    eps: float
+
+
 def _new_token(rows, group, size, dtype, device):
     """Two KV heads. q, k and v are views of one product, as they are in a model."""
     q, k, v = torch.randn(rows, 2 * group + 4, size, device=device).to(dtype).split((2 * group, 2, 2), dim=1)
@@ -126,6 +145,21 @@ def grouped_case(rows=16, group=2, size=128, width=6, dtype=torch.float32, devic
     gains = (1 + torch.randn(2 * group + 2, size, device=device) / 4).to(dtype)
     token = _new_token(rows, group, size, dtype, device)
     return Paged(*token, *caches, table, first, slot, size**-0.5, shared, gains, 0.1)
+
+
+def prefill_case(group=2, size=64, window=1000, normed=True, dtype=torch.float32, device="cpu"):
+    """A prompt, an idle row, a row that extends that prompt, and one token on a long past. Some tokens are no row's."""
+    torch.manual_seed(0)
+    table = torch.randperm(20, device=device).view(4, 5)
+    table[2, :3] = table[0, :3]
+    places = [[29, 0, 29, 3], [29, 0, 96, 159], [0, 0, 70, 105], [67, 0, 35, 1]]
+    caches = [torch.full((20, 2, PAGE_SIZE, size), torch.nan, dtype=dtype, device=device) for _ in range(2)]
+    past = torch.arange(max(3, 160 - window), 159, device=device)
+    for cache in caches:
+        cache[table[3, past // PAGE_SIZE], :, past % PAGE_SIZE] = torch.randn(len(past), 2, size).to(cache)
+    gains = (1 + torch.randn(2 * group + 2, size, device=device) / 4).to(dtype) if normed else None
+    token = _new_token(108, group, size, dtype, device)
+    return Prefill(*token, *caches, table, *torch.tensor(places, device=device), size**-0.5, window, gains, 0.1)
 
 
 def tiled_as(tile):

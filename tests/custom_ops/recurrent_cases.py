@@ -18,6 +18,7 @@ class Conv(NamedTuple):
     histories: Tensor
     index: Tensor
     lengths: Tensor
+    starts: Tensor | None
     gated: bool
 
 
@@ -29,6 +30,7 @@ class Delta(NamedTuple):
     states: Tensor
     index: Tensor
     lengths: Tensor
+    starts: Tensor | None
 
 
 class Norm(NamedTuple):
@@ -54,12 +56,18 @@ def _view(*shape, **kind):
 
 
 def _rows(tokens, device):
-    return torch.tensor([INDEX, [tokens + 7, 0, min(tokens, 2)]], device=device)
+    """Each has room for so many tokens."""
+    if tokens == 1:
+        return *torch.tensor([INDEX, [8, 0, 1]], device=device), None
+    return torch.tensor([INDEX, [tokens, 0, 2], [0, tokens, 2 * tokens]], device=device)
 
 
 def conv_case(tokens=1, gated=False, channels=136, taps=4, dtype=torch.float32, device="cpu"):
     kind = {"dtype": dtype, "device": device}
-    x, bias = _view(3, tokens, channels * (3 if gated else 1), **kind), torch.randn(channels, **kind) if gated else None
+    x, bias = (
+        _view(3 * tokens, channels * (3 if gated else 1), **kind),
+        torch.randn(channels, **kind) if gated else None,
+    )
     histories = torch.randn(STATES, taps - 1, channels, **kind)
     return Conv(x, torch.randn(channels, taps, **kind), bias, histories, *_rows(tokens, device), gated)
 
@@ -67,7 +75,7 @@ def conv_case(tokens=1, gated=False, channels=136, taps=4, dtype=torch.float32, 
 def delta_case(tokens=1, key_size=72, value_size=20, dtype=torch.float32, device="cpu"):
     """Four heads of v on two of k."""
     kind = {"dtype": dtype, "device": device}
-    qkv, gates = torch.randn(3, tokens, 4 * (key_size + value_size), **kind), _view(3, tokens, 8, **kind)
+    qkv, gates = torch.randn(3 * tokens, 4 * (key_size + value_size), **kind), _view(3 * tokens, 8, **kind)
     log_rate, step_bias = torch.tensor([[-2, 0, 5, -4], [0, 1, -7, 30]], **kind)
     states = torch.randn(STATES, 4, value_size, key_size, device=device)
     return Delta(qkv, gates, log_rate, step_bias, states, *_rows(tokens, device))
@@ -84,7 +92,7 @@ def packed_case(gated=False, channels=40, taps=4, dtype=torch.float32, device="c
     random, conv = np.random.default_rng(0), conv_case(35, gated, channels, taps, dtype, device)
     sources = np.column_stack((random.integers(-1, 9, (35, taps - 1)), random.permutation(35)))
     tables = (torch.tensor(x, device=device) for x in (sources, *custom_ops.readers_of(sources)))
-    return Packed(conv.x[0], conv.weight, conv.bias, *tables, gated)
+    return Packed(conv.x[:35], conv.weight, conv.bias, *tables, gated)
 
 
 def every_case(**kind):

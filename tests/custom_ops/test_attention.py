@@ -7,19 +7,28 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 import custom_ops
 from custom_ops import backends
 from custom_ops.reference import attention as reference
+from custom_ops.reference import prefill
 from tests.custom_ops.cases import (
     BFLOAT16,
     KERNEL_DEVICE,
     Dense,
+    Paged,
+    Prefill,
     assert_within_twice,
     dense_case,
     grouped_case,
     paged_case,
+    prefill_case,
     widened,
 )
 from tests.models import SMOLLM2
 
 CUTE = pytest.param("cute", marks=pytest.mark.gpu)
+OPS = {
+    Dense: (custom_ops.decode_attention, reference.decode_attention),
+    Paged: (custom_ops.paged_attention, reference.paged_attention),
+    Prefill: (custom_ops.prefill_attention, prefill.attention),
+}
 
 
 @pytest.fixture
@@ -35,10 +44,9 @@ def serve(monkeypatch):
 
 
 def check_against_reference(case):
-    name = "decode_attention" if isinstance(case, Dense) else "paged_attention"
+    op, oracle = OPS[type(case)]
     plain, exact = widened(case, None), widened(case)
-    expected = [getattr(reference, name)(*arguments) for arguments in (plain, exact)]
-    assert_within_twice(getattr(custom_ops, name)(*case), *expected)
+    assert_within_twice(op(*case), oracle(*plain), oracle(*exact))
     assert torch.equal(case.k_cache.isnan(), exact.k_cache.isnan())
     assert_within_twice(*(x.k_cache.nan_to_num() for x in (case, plain, exact)))
     torch.testing.assert_close(case.v_cache, plain.v_cache, rtol=0, atol=0, equal_nan=True)
@@ -67,6 +75,28 @@ def test_paged_reference_equals_the_dense_one_row_by_row():
             result[row], reference.decode_attention(*token, *caches, case.slot[row], mask, 0.125)[0]
         )
     assert not result[3].any()
+
+
+@pytest.mark.parametrize("window", [40, 1000])
+def test_prefill_equals_decoding_a_token_at_a_time(window):
+    case = prefill_case(window=window)
+    other, expected = widened(case, None), torch.zeros_like(case.q)
+    for row, (start, length) in enumerate(zip(case.starts.tolist(), case.lengths.tolist(), strict=True)):
+        for step in range(length):
+            token, slot = (x[start + step, None] for x in case[:5]), case.slot[row, None] + step
+            places = case.page_table[row, None], case.first[row].maximum(slot - window + 1), slot
+            expected[start + step] = reference.paged_attention(*token, *other[5:7], *places, 0.125, None, *case[-2:])
+    torch.testing.assert_close(custom_ops.prefill_attention(*case), expected)
+    torch.testing.assert_close(case[5:7], other[5:7], equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BFLOAT16])
+@pytest.mark.parametrize(
+    ("group", "size", "window", "normed"), [(2, 64, 1000, False), (1, 24, 5, True), (1, 256, 70, True)]
+)
+def test_prefill_kernels(monkeypatch, group, size, window, normed, dtype):
+    monkeypatch.setattr(backends, "triton_or_torch", lambda _: "triton")
+    check_against_reference(prefill_case(group, size, window, normed, dtype, KERNEL_DEVICE))
 
 
 @pytest.mark.parametrize("make", [dense_case, paged_case])

@@ -27,6 +27,7 @@ def call_every_kernel():
     for rows, width in ((128, 34), (1024, 2)):
         custom_ops.paged_attention(*cases.grouped_case(rows, width=width, **ON_GPU))
     custom_ops.paged_attention(*cases.grouped_case(8, group=4, size=256, **ON_GPU))
+    custom_ops.prefill_attention(*cases.prefill_case(size=96, window=40, **ON_GPU))
     x, weight, bias = (torch.randn(shape, **ON_GPU) for shape in ((21, 712), (400, 712), (400,)))
     custom_ops.rms_norm(x, weight[0], 0.1)
     custom_ops.add_rms_norm(x, weight[0], 0.1, x.clone())

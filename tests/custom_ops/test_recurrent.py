@@ -18,33 +18,33 @@ from tests.models import STOCK_DELTA_RULE
 
 
 def busy_rows(case):
-    tokens = case[0].shape[1]
-    rows = zip(case.index.tolist(), case.lengths.clamp(max=tokens).tolist(), strict=True)
-    return [(row, state, length) for row, (state, length) in enumerate(rows) if length]
+    lengths, starts = (case.lengths.clamp(max=1), range(3)) if case.starts is None else (case.lengths, case.starts)
+    rows = zip(case.index.tolist(), map(int, starts), lengths.tolist(), strict=True)
+    return [(slice(start, start + length), state, length) for state, start, length in rows if length]
 
 
 def stock_conv(case):
-    out, histories = case.x.new_zeros(*case.x.shape[:2], len(case.weight)), case.histories.clone()
-    for row, state, length in busy_rows(case):
-        x = case.x[row, :length]
+    out, histories = case.x.new_zeros(len(case.x), len(case.weight)), case.histories.clone()
+    for tokens, state, length in busy_rows(case):
+        x = case.x[tokens]
         b, c, u = x.chunk(3, dim=1) if case.gated else (1, None, x)
         inputs = torch.cat((histories[state], b * u))
         total = F.conv1d(inputs.T, case.weight[:, None], case.bias, groups=len(case.weight)).T
-        out[row, :length], histories[state] = c * total if case.gated else F.silu(total), inputs[length:]
+        out[tokens], histories[state] = c * total if case.gated else F.silu(total), inputs[length:]
     return out, histories
 
 
 def stock_delta(case):
     _, heads, value_size, key_size = case.states.shape
-    out, states = case.qkv.new_zeros(*case.qkv.shape[:2], heads, value_size), case.states.clone()
-    for row, state, length in busy_rows(case):
-        qk, v = case.qkv[None, row, :length].tensor_split([-heads * value_size], dim=2)
+    out, states = case.qkv.new_zeros(len(case.qkv), heads, value_size), case.states.clone()
+    for tokens, state, _ in busy_rows(case):
+        qk, v = case.qkv[None, tokens].tensor_split([-heads * value_size], dim=2)
         q, k = qk.unflatten(2, (2, -1, key_size)).repeat_interleave(2, dim=3).unbind(2)
-        b, a = case.gates[None, row, :length].chunk(2, dim=2)
+        b, a = case.gates[None, tokens].chunk(2, dim=2)
         decay = -case.log_rate.float().exp() * F.softplus(a.float() + case.step_bias)
         options = {"initial_state": states[None, state].mT, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
         result, final = STOCK_DELTA_RULE(q, k, v.unflatten(2, (heads, -1)), decay, b.sigmoid(), **options)
-        out[row, :length], states[state] = result[0], final[0].mT
+        out[tokens], states[state] = result[0], final[0].mT
     return out, states
 
 
@@ -80,7 +80,8 @@ def check_step(op, stock, case, stored):
     for each in zip((out, stored), plain, exact, strict=True):
         assert_within_twice(*each)
     # The second row idles, and two states are no row's.
-    assert stored[::2].equal(before[::2]) and not out[1].any() and not out[2, 2:].any()
+    by_row = out.unflatten(0, (3, -1))
+    assert stored[::2].equal(before[::2]) and not by_row[1].any() and not by_row[2, 2:].any()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BFLOAT16])
@@ -179,7 +180,7 @@ def test_without_fla_half_precision_on_a_gpu_says_what_to_install(monkeypatch):
         ("causal_conv", conv_case()._replace(histories=torch.zeros(5, 2, 136)), "histories must be"),
         ("causal_conv", conv_case(taps=1), "at least 2 taps"),
         ("causal_conv", conv_case()._replace(index=torch.zeros(2, dtype=torch.int64)), "index must be"),
-        ("gated_delta", delta_case()._replace(qkv=torch.zeros(3, 1, 100)), "are not q, k and v"),
+        ("gated_delta", delta_case()._replace(qkv=torch.zeros(3, 100)), "are not q, k and v"),
         ("gated_delta", delta_case()._replace(states=delta_case().states.half()), "states must be"),
         ("gated_norm", norm_case()._replace(weight=torch.zeros(5)), "weight must be"),
     ],

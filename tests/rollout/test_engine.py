@@ -362,15 +362,7 @@ def test_a_prompt_is_prefilled_once_for_its_group(monkeypatch):
     assert [prompt.tokens.tolist() for prompt in seen] == [prompt[:-1] for prompt in PROMPTS if prompt[:-1]]
 
 
-def test_prompts_of_every_length_reach_the_cache_in_recorded_batches_or_their_own(device, monkeypatch):
-    make = prefill.Prefiller.__init__
-
-    def with_batches(self, *arguments):
-        # A GPU replaces these with its graphs.
-        make(self, *arguments)
-        self.replays = self.steps(self._decoder)
-
-    monkeypatch.setattr(prefill.Prefiller, "__init__", with_batches)
+def test_prompts_of_every_length_reach_the_cache_over_several_batches(device):
     model = tiny_model(device=device, max_position_embeddings=1024)
     lengths = [600, 514, *range(513, 100, -32), 129, 130, 2]
     prompts = [[(length + 5 * i) % 90 + 2 for i in range(length)] for length in lengths]

@@ -4,7 +4,6 @@ import contextlib
 import threading
 import weakref
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -89,32 +88,15 @@ def test_turns_on_a_kept_cache_equal_a_stock_forward_pass_and_nothing_is_prefill
 
 
 @pytest.mark.parametrize("family", ["mistral", "lfm2"])
-def test_extensions_replay_a_few_padded_shapes(family, monkeypatch):
-    recorded, replayed = [], []
-
-    def record(step):
-        recorded.append(step)
-        return lambda: replayed.append(step) or step()
-
+def test_turns_are_right_in_padded_batches_that_cut_rows_in_two(family, monkeypatch):
+    """A GPU's path, with steps in the place of their graphs."""
     monkeypatch.setattr(runner.ops, "has_kernels", lambda _: True)
     monkeypatch.setattr(runner.ops, "building_ahead", contextlib.nullcontext)
     monkeypatch.setattr(cuda_graphs, "capture", lambda steps: steps)
-    monkeypatch.setattr(cuda_graphs, "Pool", lambda: SimpleNamespace(record=record))
+    for name, value in (("_STEP", 12), ("PREFILL_TOKENS", 24), ("_ROWS", 3)):
+        monkeypatch.setattr(prefill, name, value)
     model = tiny_model(family)
-    engine = drgrpo.Engine(model)
-    assert converse(engine) and not recorded
-    assert errors_against_stock(model, converse(engine)).max() < 1e-4
-    assert 0 < len(recorded) <= 3 < len(replayed)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
-def test_turns_are_right_through_recorded_extensions(family):
-    model = tiny_model(family, device="cuda")
-    engine = drgrpo.Engine(model)
-    converse(engine)
-    assert errors_against_stock(model, converse(engine)).max() < 1e-4
-    assert engine._fused.runner.prefiller._extension_graphs
+    assert errors_against_stock(model, converse(drgrpo.Engine(model))).max() < 1e-4
 
 
 def test_attention_is_told_of_every_page_that_neighbours_share_and_of_no_other(monkeypatch):

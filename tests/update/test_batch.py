@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from drgrpo.trajectory import SamplingParams, Trajectory
 from drgrpo.update.batch import Batch, packed_tokens, padded_tokens, split
 from drgrpo.update.packed import pack
-from drgrpo.utils.memory import free_bytes, unreserved_bytes
+from drgrpo.utils.memory import free_bytes
 from tests.update.helpers import distance, gradients, make_updater, saved_batch, small_model
 
 masks = st.lists(st.booleans(), max_size=8).map(lambda rest: [True, *rest])
@@ -75,7 +75,6 @@ def test_free_memory_counts_the_cache_and_respects_the_cap(monkeypatch, fraction
     for name, answer in (answers | {"get_per_process_memory_fraction": fraction}).items():
         monkeypatch.setattr(torch.cuda, name, lambda _, answer=answer: answer)
     assert free_bytes(torch.device("cuda", 0)) == expected
-    assert unreserved_bytes(torch.device("cuda", 0)) == expected - (20 - 12)
 
 
 @pytest.mark.gpu
