@@ -57,8 +57,8 @@ def engine_rollouts(shape):
         stop_ids = list(range(0, vocabulary, work.stop_every)) if work.stop_every else ()
         return engine.generate(prompts, GROUP, work.limit, seed=seed, eos_token_id=stop_ids).lengths.tolist()
 
-    # Two layers build every kernel. The whole model comes with its turn, when there is room for it.
-    small = drgrpo.Engine(random_model(shape, layers=2), memory_budget=budget // 8)
+    # The whole model comes with its turn, when there is room for it.
+    small = drgrpo.Engine(workload.small_model(shape), memory_budget=budget // 8)
     for name, work in ROLLOUTS.items():
         if work.shape == shape:
             roll_out(small, name, seed=0)

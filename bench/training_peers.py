@@ -16,7 +16,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 import drgrpo
-from bench import vllm_peers
+from bench import vllm_peers, workload
 from bench.step_peers import ROWS, alternating, examples, numbers_tokenizer, trl_trainer
 from bench.workload import DEVICE, DRY_RUN, GROUP, LONGEST_PROMPT, REAL, REAL_DATA, REAL_MODEL, TRAININGS, random_model
 from drgrpo.data import load_examples
@@ -46,13 +46,13 @@ def trainer_steps(name):
     work = TRAININGS[name]
     config = _config(work)
 
-    def trainer(layers=None):
+    def trainer(is_small=False):
         if work.shape:
-            model = random_model(work.shape, layers=layers)
+            model = (workload.small_model if is_small else random_model)(work.shape)
             return drgrpo.Trainer(model, alternating, config, examples(), processing_class=numbers_tokenizer(model))
-        if layers:
+        if is_small:
             # Cut short, the model solves nothing, and only contrast brings an update.
-            model = AutoModelForCausalLM.from_pretrained(config.model, num_hidden_layers=layers)
+            model = AutoModelForCausalLM.from_pretrained(config.model, num_hidden_layers=2)
             return drgrpo.Trainer(model, alternating, config)
         return drgrpo.Trainer(args=config)
 
@@ -66,8 +66,7 @@ def trainer_steps(name):
         whole = trainer()
         return [step(whole) for _ in range(work.count)]
 
-    # Two layers compile all that the whole needs.
-    trainer(layers=2).step()
+    trainer(is_small=True).step()
     gc.collect()
     torch.cuda.empty_cache()
     return run

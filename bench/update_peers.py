@@ -40,7 +40,7 @@ def with_peak_memory(work):
 
 def rehearsed(make, shape=workload.STANDARD):
     """`make(model)` gives the work. Two layers compile all that it needs, and the whole is built when it first runs."""
-    make(random_model(shape, layers=2))()
+    make(workload.small_model(shape))()
     whole = functools.cache(lambda: make(random_model(shape)))
     return with_peak_memory(lambda: whole()())
 

@@ -133,6 +133,11 @@ def random_model(shape=STANDARD, attn_implementation="sdpa", dtype=torch.bfloat1
         return AutoModelForCausalLM.from_config(config, attn_implementation=attn_implementation, dtype=dtype).eval()
 
 
+def small_model(shape, **options):
+    """Enough layers to build every kernel that the whole needs. A hybrid's first are all recurrent."""
+    return random_model(shape, layers=4 if shape in ("LFM2-1.2B", "Qwen3.5-0.8B") else 2, **options)
+
+
 def prompts(rows, longest=LONGEST_PROMPT, seed=0):
     """One prompt for every `GROUP` rows, more than half as long as `longest`."""
     random = np.random.default_rng(seed)
