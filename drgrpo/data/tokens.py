@@ -113,11 +113,12 @@ def decode_completions(completion_ids: Sequence[Sequence[int]], tokenizer: Any) 
 
     An embedding is often padded past the tokenizer, so the model can sample an id that has no text. It is dropped.
     """
+    import numpy as np
+
     size = len(tokenizer)
-    return [
-        tokenizer.decode([i for i in ids if i < size], skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        for ids in completion_ids
-    ]
+    # The tokenizer would check each id of a list, while the GPU waits.
+    known = (ids[ids < size] for ids in (np.array(ids, np.int64) for ids in completion_ids))
+    return [tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False) for ids in known]
 
 
 def tokenize(texts: Iterable[tuple[Any, str]], tokenizer: Any) -> Iterator[tuple[Any, list[int]]]:
