@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import queue
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -25,10 +26,16 @@ class Outcome(NamedTuple):
     timed_out: bool = False
 
 
+_jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Outcome]]] = queue.SimpleQueue()
+_idle_threads = threading.Semaphore(0)
+
+
 def start(calls: Sequence[Call], timeout: float | None) -> Future[list[Outcome]]:
     """The outcomes are in the order of the calls. Each call has `timeout` seconds from its own start."""
 
     async def run_all() -> list[Outcome]:
+        if len(calls) == 1:  # Most turns have one, and each further task costs the engine's thread some time.
+            return [await _within(timeout, calls[0])]
         in_order = asyncio.Lock()  # It serves its waiters as they came.
 
         async def run(call: Call) -> Outcome:
@@ -59,18 +66,26 @@ async def _attempt(call: Call) -> Outcome:
 
 
 def _on_a_thread(work: Callable[[], Any]) -> Future[Outcome]:
-    """A thread can't be killed. One that hangs would fill a pool's place for good, and keep Python from exiting."""
+    """A thread can't be killed. One that hangs would fill a bounded pool's place, and keep Python from exiting."""
     future: Future[Outcome] = Future()
     future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(Outcome(work()))
-        except BaseException as error:
-            future.set_result(_failure(error))
-
-    threading.Thread(target=run, name="drgrpo-tool", daemon=True).start()
+    _jobs.put((work, future))
+    if not _idle_threads.acquire(blocking=False):
+        threading.Thread(target=_serve, name="drgrpo-tool", daemon=True).start()
     return future
+
+
+def _serve() -> None:
+    while True:
+        _run(*_jobs.get())
+        _idle_threads.release()
+
+
+def _run(work: Callable[[], Any], future: Future[Outcome]) -> None:
+    try:
+        future.set_result(Outcome(work()))
+    except BaseException as error:
+        future.set_result(_failure(error))
 
 
 def _failure(error: BaseException) -> Outcome:
