@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 import drgrpo
 from bench.workload import model_config
 from drgrpo.cli import main
-from drgrpo.models import loading
+from drgrpo.models import loading, towers
 from drgrpo.models.loading import load_model
 from drgrpo.rollout import StockEngine
 from drgrpo.rollout.engine import ModelEngine
@@ -44,19 +44,33 @@ def qwen_with_vision():
     return AutoModelForImageTextToText.from_config(config).eval()
 
 
+def mistral_with_vision():
+    """Not fused, and no class of `AutoModelForCausalLM`."""
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = byte_model(family="mistral").config.to_dict()
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("mistral3", text_config=text, vision_config=vision, image_token_index=319)
+    return AutoModelForImageTextToText.from_config(config).eval()
+
+
+@pytest.mark.filterwarnings("ignore:.*Mistral3")
 @pytest.mark.parametrize("lora_rank", [None, 2])
-@pytest.mark.parametrize("with_vision", [gemma_with_vision, qwen_with_vision])
-def test_a_model_with_a_vision_tower_trains_its_text_model_fused(tmp_path, strict, with_vision, lora_rank):
+@pytest.mark.parametrize("with_vision", [gemma_with_vision, qwen_with_vision, mistral_with_vision])
+def test_a_model_with_a_vision_tower_trains_its_text_model_alone(tmp_path, strict, monkeypatch, with_vision, lora_rank):
+    if with_vision is mistral_with_vision:
+        monkeypatch.delenv("DRGRPO_STRICT")
     start = with_vision()
     start.save_pretrained(tmp_path / "start")
-    trainer = make_trainer(model=load_model(str(tmp_path / "start")), lora_rank=lora_rank)
+    trainer = make_trainer(model=load_model(str(tmp_path / "start")), lora_rank=lora_rank, weight_decay=0.1)
+    adapted = {name for name, _ in trainer.model.named_parameters() if "lora_" in name}
+    assert all("language_model" in name or "lm_head" in name for name in {*trainer.updater.optimizer.masters, *adapted})
     assert all(trainer.step().metrics[GAP] < 1e-4 for _ in range(2))
     trainer.save_model(tmp_path / "saved")
 
     saved = type(start).from_pretrained(tmp_path / ("start" if lora_rank else "saved"))
     saved = PeftModel.from_pretrained(saved, tmp_path / "saved").merge_and_unload() if lora_rank else saved
     changed = {name for name, weight in start.named_parameters() if not weight.equal(saved.get_parameter(name))}
-    assert changed and all("language_model" in name for name in changed)
+    assert changed and all("language_model" in name or "lm_head" in name for name in changed)
     rollout = trainer.collector.engine.generate(PROMPTS, max_new_tokens=8, seed=0)
     for model in (saved, load_model(str(tmp_path / "saved"))):
         assert_scored_alike(model.to(trainer.model.device), PROMPTS, rollout)
@@ -86,6 +100,25 @@ def test_a_run_on_the_text_model_alone_as_in_format_1_resumes_and_is_evaluated(t
     assert make_trainer(tmp_path / "run", **settings, max_steps=2, resume=True).train()["step"] == 2
     data = str(write_examples(tmp_path / "data.jsonl"))
     assert not main(["eval", str(tmp_path / "run/checkpoint-2"), "--eval-data", data, "--reward", "math_answer"])
+
+
+@pytest.mark.parametrize("lora_rank", [None, 2])
+def test_a_checkpoint_that_holds_a_tower_as_in_format_1_resumes_and_is_evaluated(tmp_path, monkeypatch, lora_rank):
+    gemma_with_vision().save_pretrained(tmp_path / "base")
+    byte_tokenizer().save_pretrained(tmp_path / "base")
+    run, settings = tmp_path / "run", {"model": str(tmp_path / "base"), "lora_rank": lora_rank, "eval_size": 0}
+    with monkeypatch.context() as first_release:
+        first_release.setattr(towers, "TOWER_MODULES", "none")
+        first = make_trainer(run, **settings, max_steps=1)
+        first.train()
+        assert any("vision_tower" in name for name in first.updater.optimizer.masters)
+        first.step()
+    resumed = make_trainer(run, **settings, max_steps=2, resume=True)
+    resumed.train()
+    for name, master in resumed.updater.optimizer.masters.items():
+        torch.testing.assert_close(master, first.updater.optimizer.masters[name])
+    data = ["--eval-data", str(write_examples(tmp_path / "data.jsonl")), "--limit", "1"]
+    assert not main(["eval", str(run / "checkpoint-1"), *data, "--reward", "math_answer"])
 
 
 def test_generate_runs_qwens_text_on_the_engine_beside_a_vision_tower(strict):

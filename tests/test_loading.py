@@ -109,6 +109,16 @@ def test_damaged_weights_are_refused(tmp_path, damage):
         load_model(str(tmp_path))
 
 
+def test_a_gpu_that_fills_as_a_model_loads_is_not_blamed_on_the_checkpoint(tmp_path, monkeypatch):
+    def fill(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    save_byte_model(tmp_path)
+    monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", fill)
+    with pytest.raises(UsageError, match=r"\(CUDA out of memory\): free some memory"):
+        load_model(str(tmp_path))
+
+
 def test_a_runs_folder_is_answered_with_final(tmp_path):
     make_trainer(tmp_path, max_steps=1, eval_size=0).train()
     for folder in (tmp_path, tmp_path / "checkpoint-1"):

@@ -8,8 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -25,7 +27,6 @@ from ..utils.errors import UsageError
 from .limits import positions_of
 from .nf4 import pin_nf4_layers
 from .quantization import check_quantization, check_scales_were_used, dequantizing, quantizing
-from .spec import FAMILIES
 
 Kwargs = Mapping[str, Any]
 """Arguments of `from_pretrained`."""
@@ -34,8 +35,8 @@ Kwargs = Mapping[str, Any]
 _ACCESS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 _PLACE = ("revision", "subfolder")
 _FOR_TOKENIZER = (*_ACCESS, *_PLACE, "trust_remote_code", "code_revision", "gguf_file")
-# Beside a vision tower, these are in `model.language_model`.
-_TEXT_MODELS_WEIGHT = re.compile(r"[./]model\.(layers|embed_tokens|norm)\.")
+# Beside a vision tower, these are in a `language_model`.
+_TEXT_MODELS_WEIGHT = re.compile(r"(?<!language_model)(?<!text_model)[./]model\.(layers|embed_tokens|norm)\.")
 
 
 def load_config(name: str, kwargs: Kwargs | None = None) -> PretrainedConfig:
@@ -156,8 +157,14 @@ def _are_of_a_text_model(weight_names: Iterable[str]) -> bool:
 
 def _loader_of(config: PretrainedConfig) -> Any:
     """`AutoModelForCausalLM` may leave a vision tower out, and what was then saved would not load as the original."""
-    names = {family.with_vision for family in FAMILIES}
-    return AutoModelForImageTextToText if names & set(config.architectures or ()) else AutoModelForCausalLM
+    if config.get_text_config() is config or config.is_encoder_decoder:
+        return AutoModelForCausalLM
+    whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    if whole is None or whole.__name__ not in (config.architectures or ()):
+        return AutoModelForCausalLM
+    # Others can't do without an image, or read their prompt both ways.
+    is_causal = getattr(config.get_text_config(), "use_bidirectional_attention", None) in (None, False, "vision")
+    return AutoModelForImageTextToText if whole.main_input_name == "input_ids" and is_causal else AutoModelForCausalLM
 
 
 def _adapter_base(name: str, kwargs: Kwargs) -> tuple[str, Kwargs] | None:
@@ -194,6 +201,8 @@ def _explained(failure: str, fix: str) -> Iterator[None]:
             fix = """if you trust its code, set model_kwargs to {"trust_remote_code": true}"""
         elif isinstance(error, ImportError) and "bitsandbytes" in str(error):
             fix = "pip install 'drgrpo[bitsandbytes]'"
+        elif isinstance(error, torch.OutOfMemoryError):  # A model is quantized on the GPU, before any plan is made.
+            fix = "free some memory, or choose a smaller model or a larger GPU"
         elif isinstance(error, TypeError | AttributeError):
             fix = "check model_kwargs, and the model's config.json"
         cause = str(error).strip().partition("\n")[0].rstrip(".")

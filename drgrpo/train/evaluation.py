@@ -1,5 +1,6 @@
 """Held-out success. Greedy and sampled accuracy are kept apart, since one can rise while the other stands still."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from scipy.stats import binomtest
 from ..data import Prompts
 from ..models.loading import check_positions, load_config, load_model, load_tokenizer
 from ..models.quantization import cast
+from ..models.towers import is_in_tower
 from ..run.stored import StoredRun
 from ..trajectory import Trajectory
 from ..update.lora import with_adapter
@@ -152,7 +154,8 @@ def _with_checkpoint(model: Any, checkpoint: Path) -> Any:
     weights = dict(model.named_parameters())
     fix = "give the run's starting model as --model, or have the run write final/ with --resume --max-steps 1"
     with safe_open(checkpoint / STATE_FILE, "pt") as file:
-        for name in (key.removeprefix("master/") for key in file.keys() if key.startswith("master/")):  # noqa: SIM118
+        names = [key.removeprefix("master/") for key in file.keys() if key.startswith("master/")]  # noqa: SIM118
+        for name in itertools.filterfalse(is_in_tower, names):
             master = file.get_tensor(f"master/{name}")
             if name not in weights or weights[name].shape != master.shape:
                 raise UsageError(f"{checkpoint} does not fit {model.name_or_path}, at {name}: {fix}")

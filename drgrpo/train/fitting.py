@@ -12,6 +12,7 @@ from custom_ops import PAGE_SIZE
 
 from ..config import Config
 from ..models.quantization import cast, check_quantization, is_quantized
+from ..models.towers import trained_weights
 from ..update.lora import has_adapter, has_inner_adapter
 from ..utils import memory
 from ..utils.errors import UsageError
@@ -43,8 +44,9 @@ def fit(work: Workload) -> Plan | None:
 def cast_frozen(model: Any, config: Config, dtype: torch.dtype) -> None:
     """Ahead of the optimizer: in a checkpoint's float32, the weights might not fit on the device."""
     check_quantization(model)
-    for weight in model.parameters():
-        if config.lora_rank or not weight.requires_grad:
+    trained = {} if config.lora_rank else trained_weights(model)
+    for name, weight in model.named_parameters():
+        if name not in trained:
             cast(weight, dtype)
 
 

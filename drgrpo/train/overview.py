@@ -7,6 +7,7 @@ from custom_ops.backends import has_kernels
 
 from ..data import Prompts, show_prompt
 from ..models.checks import why_not_plain
+from ..models.towers import trained_weights
 from ..run.usage import device_name
 from .collector import Collector
 from .fitting import describe_plan
@@ -15,7 +16,7 @@ from .plan import Plan
 
 def overview(collector: Collector, prompts: Prompts, plan: Plan | None, *, evaluates: bool) -> Iterator[str]:
     model, config, world, names = collector.model, collector.config, collector.world, collector.rewards.names
-    trainable, total = model.num_parameters(only_trainable=True), model.num_parameters()
+    trainable, total = sum(weight.numel() for weight in trained_weights(model).values()), model.num_parameters()
     processes = f", {world.size} processes" * (world.size > 1)
     warmup = f" after {config.warmup_steps} steps of warm-up" * bool(config.warmup_steps)
     played_with = collector.agent.describe() if collector.agent else {}

@@ -12,6 +12,7 @@ from custom_ops import PAGE_SIZE
 from ..config import Config
 from ..models.checks import why_not_plain
 from ..models.spec import ModelSpec, describe
+from ..models.towers import is_in_tower, trained_weights
 from ..rollout.capacity import Capacity, Costs, PrefillCosts, costs_of, prefill_costs_of
 from ..rollout.scheduler import PREFILL_TOKENS
 from ..update.footprint import Passes, adapter_rank, dequantized_bytes, is_in_four_bits
@@ -134,21 +135,22 @@ def _stored_bytes(tensor: Any) -> int:
     return total
 
 
-def _linear_layers(model: Any) -> list[Any]:
-    """Those that `lora_rank` adapts, and that are quantized. GPT-2's are of a class of its own."""
+def _linear_layers(model: Any) -> dict[str, Any]:
+    """Those that are quantized and, outside a tower, adapted. GPT-2's are of a class of its own."""
     layers = {name: x for name, x in model.named_modules() if isinstance(x, nn.Linear) or type(x).__name__ == "Conv1D"}
     head = model.get_output_embeddings()
-    return [layer for name, layer in layers.items() if layer is not head and ".lora_" not in name]
+    return {name: layer for name, layer in layers.items() if layer is not head and ".lora_" not in name}
 
 
 def _would_be_packed(work: Workload) -> list[torch.Tensor]:
-    return [layer.weight for layer in _linear_layers(work.model) if _is_cast(layer.weight)] if work.in_four_bits else []
+    layers = _linear_layers(work.model) if work.in_four_bits else {}
+    return [layer.weight for layer in layers.values() if _is_cast(layer.weight)]
 
 
 def _trained_sizes(work: Workload) -> list[int]:
     if not (rank := work.config.lora_rank):
-        return [weight.numel() for weight in work.model.parameters() if weight.requires_grad]
-    layers = _linear_layers(work.model)
+        return [weight.numel() for weight in trained_weights(work.model).values()]
+    layers = [layer for name, layer in _linear_layers(work.model).items() if not is_in_tower(name)]
     shapes = [(x.in_features, x.out_features) if isinstance(x, nn.Linear) else x.weight.shape for x in layers]
     return [rank * side for shape in shapes for side in shape]
 

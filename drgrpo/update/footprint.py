@@ -12,6 +12,7 @@ from custom_ops.varlen import has_varlen_kernel
 
 from ..config import Config
 from ..models.spec import LayerSpec, describe
+from ..models.towers import trained_weights
 from .forward import decoder_blocks
 from .layer import is_plain
 from .recurrent import kept_values
@@ -177,4 +178,4 @@ def _gradient_bytes(modules: list[nn.Module], config: Config, dtype: torch.dtype
     """In the working precision, until a pass ends. Float32 and sharded ones join their sums at once."""
     if dtype == torch.float32 or config.shard_optimizer or config.lora_rank:
         return 0
-    return sum(x.numel() for module in modules for x in module.parameters() if x.requires_grad) * dtype.itemsize
+    return sum(x.numel() for module in modules for x in trained_weights(module).values()) * dtype.itemsize

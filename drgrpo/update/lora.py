@@ -9,6 +9,7 @@ import torch
 from ..config import Config
 from ..models.nf4 import pin_nf4_layers
 from ..models.quantization import is_quantized
+from ..models.towers import TOWER_MODULES, is_in_tower, trained_weights
 from ..utils.errors import UsageError
 from ..utils.terminal import remark
 
@@ -24,7 +25,7 @@ def has_inner_adapter(model: Any) -> bool:
 
 
 def with_adapter(model: Any, config: Config) -> Any:
-    """`model` with the adapter that `config` asks for on each linear layer but the head."""
+    """`model` with the adapter that `config` asks for on each linear layer but the head and a tower's."""
     if has_adapter(model) and len(model.active_adapters) > 1:
         raise UsageError("The model has several active adapters, and peft loads one: merge all but the one to train.")
     if has_inner_adapter(model) and config.save_merged:
@@ -44,6 +45,8 @@ def with_adapter(model: Any, config: Config) -> Any:
 
     alpha = config.lora_rank if config.lora_alpha is None else config.lora_alpha
     lora = LoraConfig(task_type="CAUSAL_LM", r=config.lora_rank, lora_alpha=alpha, target_modules="all-linear")
+    if any(is_in_tower(name) for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)):
+        lora.exclude_modules = TOWER_MODULES
     # peft draws the adapter on the CPU, whatever the model's device.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
@@ -71,8 +74,12 @@ def _untie_adapters(model: Any) -> None:
 
 def frozen_copy(model: Any) -> Any:
     """The model as it is now. Only weights that train take memory: the others are shared."""
-    shared = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
+    trained = trained_weights(model)
+    shared = {id(weight): weight for name, weight in model.named_parameters() if name not in trained}
     # With their layers: in 8 bits, bitsandbytes moves a weight's scales to the first layer that runs it.
     layers = [layer for layer in model.modules() if list(layer.parameters(recurse=False))]
-    shared |= {id(layer): layer for layer in layers if not any(x.requires_grad for x in layer.parameters())}
-    return copy.deepcopy(model, shared).requires_grad_(False)
+    shared |= {id(layer): layer for layer in layers if all(id(x) in shared for x in layer.parameters())}
+    copied = copy.deepcopy(model, shared)
+    for name in trained:
+        copied.get_parameter(name).requires_grad_(False)
+    return copied

@@ -12,6 +12,7 @@ from custom_ops.accumulate import add_product
 
 from ..config import Config
 from ..models.quantization import cast
+from ..models.towers import trained_weights
 from ..utils.distributed import World
 from .adamw import AdamW
 from .shards import assign, is_sharded
@@ -32,7 +33,7 @@ class MasterOptimizer:
     def __init__(self, model: nn.Module, dtype: torch.dtype, config: Config, world: World) -> None:
         self._world, self._max_norm, self._is_float32 = world, config.max_grad_norm, dtype == torch.float32
         self.dtype, self.steps_begun = dtype, 0
-        self.weights: dict[str, Tensor] = {name: x for name, x in model.named_parameters() if x.requires_grad}
+        self.weights: dict[str, Tensor] = dict(trained_weights(model))
         """The working weights that train."""
         sizes = {name: weight.numel() for name, weight in self.weights.items()}
         self.owners = assign(sizes, world.size) if is_sharded(config, world) else {}
@@ -43,7 +44,7 @@ class MasterOptimizer:
         for name, weight in model.named_parameters():
             if name in self.owners:
                 weight.data = world.broadcast(weight.data.to(world.device).contiguous())
-            if weight.requires_grad and self.owners.get(name, world.rank) == world.rank:
+            if name in self.weights and self.owners.get(name, world.rank) == world.rank:
                 self.masters[name] = weight if self._is_float32 else weight.detach().to(torch.float32, copy=True)
             cast(weight, dtype)
         if self.owners:

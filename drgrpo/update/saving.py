@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ..models.towers import is_in_tower
 from ..utils.agreement import on_main
 from ..utils.distributed import World
 from ..utils.errors import UsageError
@@ -92,7 +93,8 @@ def stored_names(folders: Iterable[Path]) -> list[str]:
 def _checked_keys(file: Any, path: Path, optimizer: MasterOptimizer) -> set[str]:
     if (version := (file.metadata() or {}).get("format_version")) != FORMAT_VERSION:
         raise UsageError(f"{path} has format {version}, not {FORMAT_VERSION}: use the drgrpo that wrote it.")
-    keys = set(file.keys())
+    # The first release stored a vision tower too.
+    keys = {key for key in file.keys() if not is_in_tower(key.partition("/")[2])}  # noqa: SIM118
     found = {key: file.get_slice(key).get_shape() for key in keys if not key.startswith(_REFERENCE)}
     wanted = {f"{kind}/{name}": list(_shape(kind, x)) for name, x in optimizer.weights.items() for kind in _KINDS}
     if found != wanted:

@@ -16,6 +16,7 @@ from custom_ops import has_kernels
 from ..config import Config
 from ..models.limits import eos_ids
 from ..models.quantization import check_quantization
+from ..models.towers import trained_weights
 from ..trajectory import Rollout, SamplingParams, Trajectory, to_trajectories
 from ..utils import memory
 from ..utils.distributed import World
@@ -41,7 +42,7 @@ class Updater:
         """`teacher` is that of `config`, if it is loaded already."""
         check_quantization(model)
         self.model = with_adapter(model, config).eval()
-        if not any(weight.requires_grad for weight in self.model.parameters()):
+        if not trained_weights(self.model):
             raise UsageError("The model has no trainable weight: load an adapter with is_trainable=True.")
         if world.is_main and (warning := lora_warning(self.model, config)):
             remark(f"warning: {warning}")

@@ -18,6 +18,7 @@ from drgrpo.train.sizes import Sizes, Workload, bytes_on, weight_bytes
 from drgrpo.utils import memory
 from drgrpo.utils.errors import UsageError
 from tests.models import tiny_model
+from tests.test_families import gemma_with_vision
 from tests.training import EXAMPLES, ROOT, SETTINGS, byte_model, make_trainer, read_lines, save_byte_model
 
 GIB, CPU = 1 << 30, torch.device("cpu")
@@ -42,6 +43,8 @@ def with_adapter_on_the_values():
     [
         (byte_model, {"beta": 0.1}),
         (byte_model, {"beta": 0.1, "dtype": "bfloat16", "teacher": True}),
+        (gemma_with_vision, {"beta": 0.1, "dtype": "bfloat16"}),
+        (gemma_with_vision, {"lora_rank": 8}),
         (with_adapter_on_the_values, {"beta": 0.1, "dtype": "bfloat16"}),
         (lambda: tiny_model("qwen3_5_text", vocab_size=320), {"beta": 0.1, "lora_rank": 8, "dtype": "bfloat16"}),
     ],
