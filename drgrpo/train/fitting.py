@@ -22,7 +22,6 @@ from .sizes import Sizes, Workload, bytes_on
 Change = Callable[[Workload], Workload]
 
 _LORA_RANK = 16
-_FOUR_BITS = "load_in_4bit = true"
 _SHORTEST_LIMIT = 64
 
 
@@ -117,13 +116,17 @@ def _changes(work: Workload, available: int) -> dict[str, Change]:
     if not _is_adapted(work) or (config.lora_rank or 0) > _LORA_RANK:
         offer(lora_rank=_LORA_RANK)
     if not (is_quantized(work.model) or work.in_four_bits):
-        changes[_FOUR_BITS] = lambda work: replace(work, in_four_bits=True)
+        # The setting quantizes only a model that is given by name, and nothing is merged into such a one.
+        said = "load_in_4bit = true" if config.model else "a model that is loaded in NF4"
+        changes[said + " and save_merged = false" * config.save_merged] = lambda work: replace(work, in_four_bits=True)
     if config.beta and not config.lora_rank:
         offer(beta=0)
     if config.teacher:
         offer(teacher=None)
-    if limit := _shorter_limit(work, available):
+    if limit := _shorter(work, config.max_completion_length, _with_completions_of, available):
         offer(max_completion_length=limit)
+    if length := _shorter(work, work.prompt_length, _with_prompts_of, available):
+        changes[f"max_prompt_length = {length}"] = lambda work: _with_prompts_of(work, length)
     return changes
 
 
@@ -131,12 +134,20 @@ def _is_adapted(work: Workload) -> bool:
     return bool(work.config.lora_rank) or has_adapter(work.model) or has_inner_adapter(work.model)
 
 
-def _shorter_limit(work: Workload, available: int) -> int | None:
+def _with_completions_of(work: Workload, limit: int) -> Workload:
+    return work.with_settings(max_completion_length=limit)
+
+
+def _with_prompts_of(work: Workload, limit: int) -> Workload:
+    return replace(work, prompt_length=limit)
+
+
+def _shorter(work: Workload, limit: int, cut: Callable[[Workload, int], Workload], available: int) -> int | None:
     """The longest of its halvings that fits, or else the shortest, for use with other changes."""
-    limit, found = work.config.max_completion_length, None
+    found = None
     while (limit := limit // 2) >= _SHORTEST_LIMIT:
         found = limit
-        if least_bytes(Sizes.of(work.with_settings(max_completion_length=limit))) <= available:
+        if least_bytes(Sizes.of(cut(work, limit))) <= available:
             break
     return found
 

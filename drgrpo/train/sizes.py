@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -17,10 +18,13 @@ from ..rollout.capacity import Capacity, Costs, PrefillCosts, costs_of, prefill_
 from ..rollout.scheduler import PREFILL_TOKENS
 from ..update.footprint import Passes, adapter_rank, dequantized_bytes, is_in_four_bits
 from ..update.forward import why_not_packable
+from ..update.lora import adapter_sizes
 from ..update.shards import assign
 
 # A code of four bits, a byte for the scale of every 64, and a float32 for every 256 of those.
 _FOUR_BITS = 1 / 2 + (1 + 4 / 256) / 64
+# A refusal sizes one model many times, and peft takes a second to answer.
+_adapters_of_rank_one: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -150,6 +154,11 @@ def _would_be_packed(work: Workload) -> list[torch.Tensor]:
 def _trained_sizes(work: Workload) -> list[int]:
     if not (rank := work.config.lora_rank):
         return [weight.numel() for weight in trained_weights(work.model).values()]
+    # Experts are stacks of matrices, which peft adapts in some architectures and not in others.
+    if any(weight.ndim == 3 and ".experts." in name for name, weight in work.model.named_parameters()):
+        if work.model not in _adapters_of_rank_one:
+            _adapters_of_rank_one[work.model] = adapter_sizes(work.model, Config(lora_rank=1))
+        return [rank * size for size in _adapters_of_rank_one[work.model]]
     layers = [layer for name, layer in _linear_layers(work.model).items() if not is_in_tower(name)]
     shapes = [(x.in_features, x.out_features) if isinstance(x, nn.Linear) else x.weight.shape for x in layers]
     return [rank * side for shape in shapes for side in shape]

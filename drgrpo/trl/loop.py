@@ -130,7 +130,8 @@ class Loop(Trainer):
             indices = range(len(prompts))[start : start + stride]
             sampled = self.collector.roll_out(prompts, indices, n, seed=seed, first_stream=start)
             groups = self.collector.score(prompts, sampled)
-            lines += [generation_metrics(groups) | self._loss_of(groups)] * len(groups)
+            with self._borrowing_memory():
+                lines += [generation_metrics(groups) | self._loss_of(groups)] * len(groups)
         return average(lines)
 
     def save_state(self, folder: Path) -> None:

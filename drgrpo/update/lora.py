@@ -10,6 +10,7 @@ from ..config import Config
 from ..models.nf4 import pin_nf4_layers
 from ..models.quantization import is_quantized
 from ..models.towers import TOWER_MODULES, is_in_tower, trained_weights
+from ..models.wrappers import causal_lm
 from ..utils.errors import UsageError
 from ..utils.terminal import remark
 
@@ -41,8 +42,20 @@ def with_adapter(model: Any, config: Config) -> Any:
         return model
     if has_adapter(model) or has_inner_adapter(model):
         raise UsageError("The model already has an adapter: leave lora_rank unset to train that one.")
+    return _with_new_adapter(model, config)
+
+
+def adapter_sizes(model: Any, config: Config) -> list[int]:
+    """Of the weights that `with_adapter` would add. peft is asked, on a model that has only shapes."""
+    with torch.device("meta"):
+        adapted = _with_new_adapter(type(causal_lm(model))(copy.deepcopy(model.config)), config)
+    return [weight.numel() for weight in trained_weights(adapted).values()]
+
+
+def _with_new_adapter(model: Any, config: Config) -> Any:
     from peft import LoraConfig, get_peft_model
 
+    assert config.lora_rank is not None
     alpha = config.lora_rank if config.lora_alpha is None else config.lora_alpha
     lora = LoraConfig(task_type="CAUSAL_LM", r=config.lora_rank, lora_alpha=alpha, target_modules="all-linear")
     if any(is_in_tower(name) for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)):
@@ -50,7 +63,13 @@ def with_adapter(model: Any, config: Config) -> Any:
     # peft draws the adapter on the CPU, whatever the model's device.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        return get_peft_model(model, lora, revision=(config.model_kwargs or {}).get("revision"))
+        try:
+            return get_peft_model(model, lora, revision=(config.model_kwargs or {}).get("revision"))
+        except ValueError as error:
+            raise UsageError(
+                f"peft can't adapt every linear layer of a {type(model).__name__} ({str(error).rstrip('.')}):"
+                " pass a PeftModel with targets of your own, and leave lora_rank unset"
+            ) from error
 
 
 def _untie_adapters(model: Any) -> None:

@@ -15,6 +15,7 @@ from drgrpo.train import plan as planning
 from drgrpo.train.fitting import refusal
 from drgrpo.train.plan import least_bytes, make_plan
 from drgrpo.train.sizes import Sizes, Workload, bytes_on, weight_bytes
+from drgrpo.update.lora import with_adapter
 from drgrpo.utils import memory
 from drgrpo.utils.errors import UsageError
 from tests.models import tiny_model
@@ -67,6 +68,13 @@ def test_sizes_are_those_of_the_live_tensors(tmp_path, make_model, settings):
     assert sizes.engine.wanted.bytes(sizes.engine.costs._replace(row=0)) == cache
 
 
+def test_an_adapter_on_experts_is_counted():
+    model = tiny_model("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
+    work = workload(model, lora_rank=4, dtype="bfloat16")
+    counted = Sizes.of(work).held["optimizer"]
+    assert counted == 16 * with_adapter(model, work.config).num_parameters(only_trainable=True)
+
+
 def test_a_sharded_optimizer_holds_the_largest_share():
     work = dataclasses.replace(workload(byte_model(), dtype="bfloat16", shard_optimizer=True), processes=2)
     count = sum(weight.numel() for weight in work.model.parameters())
@@ -81,7 +89,7 @@ def test_four_bit_weights_count_with_their_scales():
 
 @pytest.fixture(scope="module")
 def qwen_4b():
-    return fits.workload("Qwen3-4B", 128, lora_rank=16, max_completion_length=1024)
+    return fits.workload("Qwen3-4B", 128, lora_rank=16, max_completion_length=1024).with_settings(model="Qwen3-4B")
 
 
 @pytest.fixture
@@ -128,6 +136,8 @@ class TestAtRealShapes:
         ("settings", "gib", "remedy"),
         [
             ({}, 15, "load_in_4bit = true"),
+            ({"model": None}, 15, "a model that is loaded in NF4"),
+            ({"save_merged": True}, 15, "load_in_4bit = true and save_merged = false"),
             ({"lora_rank": None}, 22, "lora_rank = 16"),
             ({"lora_rank": None}, 7, "lora_rank = 16 and load_in_4bit = true"),
             ({"lora_rank": None, "beta": 0.1}, 78, r"lora_rank = 16 \(.*\), or with beta = 0"),
@@ -143,6 +153,12 @@ class TestAtRealShapes:
         message = refusal(work, gib * GIB)
         assert message.startswith(f"this job needs at least {least_bytes(Sizes.of(work)) / GIB:.1f} GiB")
         assert float(re.search(rf"It would fit with {remedy} \((.*) GiB\)$", message)[1]) <= gib
+
+    def test_long_prompts_are_blamed_if_nothing_else_would_do(self, qwen_4b):
+        work = dataclasses.replace(qwen_4b, prompt_length=32000, in_four_bits=True)
+        length = int(re.search(r"fit with max_prompt_length = (\d+) \(", refusal(work, 7 * GIB))[1])
+        fitting, too_long = (Sizes.of(dataclasses.replace(work, prompt_length=x)) for x in (length, 2 * length))
+        assert make_plan(fitting, 7 * GIB) and not make_plan(too_long, 7 * GIB)
 
     def test_several_processes_are_told_to_shard_and_a_hopeless_job_gets_no_advice(self, qwen_4b):
         work = dataclasses.replace(qwen_4b.with_settings(lora_rank=None), processes=8)

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, EarlyStoppingCallback, TrainerCal
 from drgrpo import UsageError
 from drgrpo.cli import main
 from tests.training import checkpoints, read_lines
-from tests.trl.helpers import ROWS, GRPOTrainer, build, patchy, spread, trl, weights
+from tests.trl.helpers import ROWS, GRPOTrainer, build, patchy, save_model, spread, trl, weights
 
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4}
 
@@ -195,3 +195,12 @@ def test_attributes_and_counts_of_samples_are_trls(model, tmp_path, monkeypatch,
         seen.append([*attributes, *(metrics[key] for key in ("train_samples", "eval_samples", "eval_steps"))])
     assert seen[0] == seen[1]
     assert "verifier" not in capsys.readouterr().out
+
+
+def test_an_evaluation_scores_with_the_engines_memory_if_the_plan_lends_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("drgrpo.utils.memory.gpu_free_bytes", lambda _: 80 << 30)
+    trainer = build(save_model(tmp_path / "model"), tmp_path / "run")
+    loop, expected = trainer._loop, trainer.evaluate(trainer.train_dataset)["eval_entropy"]
+    loop.plan, learn, runners = loop.plan._replace(lends=True), loop.updater.learn_from, []
+    loop.updater.learn_from = lambda *given: runners.append(loop.collector.engine._fused.runner) or learn(*given)
+    assert trainer.evaluate(trainer.train_dataset)["eval_entropy"] == expected and runners == [None]

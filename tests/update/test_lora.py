@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, MambaConfig
 
 from drgrpo.utils.errors import UsageError
 from tests.update.helpers import backward_by_hand, distance, gradients, make_updater, masters, saved_batch, small_model
@@ -83,3 +83,9 @@ def test_saved_adapter_and_merged_model_agree_and_merging_never_alters_the_base(
 def test_a_second_adapter_is_refused():
     with pytest.raises(UsageError, match="already has an adapter"):
         make_updater(with_trained_adapter(target_modules="all-linear"), lora_rank=4)
+
+
+def test_a_model_that_peft_cannot_adapt_whole_is_refused_with_the_way_out():
+    model = AutoModelForCausalLM.from_config(MambaConfig(vocab_size=16, hidden_size=8, num_hidden_layers=1))
+    with pytest.raises(UsageError, match=r"of a MambaForCausalLM .*out_proj.*: pass a PeftModel"):
+        make_updater(model, lora_rank=2)
