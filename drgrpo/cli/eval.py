@@ -14,7 +14,7 @@ from ..utils.files import FORMAT_VERSION, to_json
 from ..utils.terminal import remark, say
 from . import sft
 from .flags import add_recipe, add_settings, config_from, given_settings
-from .processes import is_first_process
+from .processes import from_first, in_each, is_first_process, joined
 
 if TYPE_CHECKING:
     from ..train.arguments import EvalJob
@@ -45,10 +45,17 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.limit is not None and arguments.limit < 1:
         raise UsageError(f"--limit must be at least 1, not {arguments.limit}")
     output = arguments.completions and arguments.completions.expanduser()
+    with joined():
+        from_first(lambda: _check_output(output))
+        return _evaluate(in_each(lambda: _read_job(arguments)), arguments, output)
+
+
+def _check_output(output: Path | None) -> None:
     if output and (output.exists() or not output.parent.is_dir()):
         raise UsageError(f"can't write completions to {output}: name a new file in a folder that exists")
-    job = _read_job(arguments)
 
+
+def _evaluate(job: "EvalJob", arguments: argparse.Namespace, output: Path | None) -> int:
     from ..models.loading import hide_progress_bars
     from ..run.display import Display, describe_episodes, describe_evaluation
     from ..train.evaluation import evaluate, prepare_evaluation
@@ -75,7 +82,6 @@ def run(arguments: argparse.Namespace) -> int:
         )
         if "greedy_episodes" in record:
             say(f"greedy episodes: {describe_episodes(record['greedy_episodes'])}")
-    world.close()
     if world.is_main and output:
         try:
             output.write_text("".join(to_json(line) + "\n" for line in evaluation.completions(prompts)))

@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import asdict, replace
 
-from ..config import MOST_COMPLETIONS
+from ..config import MOST_COMPLETIONS, Config
 from ..utils.errors import UsageError
 from ..utils.files import FORMAT_VERSION, to_json
 from ..utils.terminal import remark, say
@@ -25,11 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--limit must be at least 1, not {arguments.limit}")
     if min(arguments.group_sizes or [2]) < 2:
         raise UsageError("--group-sizes must each be at least 2: one completion has nothing to contrast with")
-    # It measures what the rewards can teach, so a teacher would be loaded for nothing.
-    config = replace(config_from(arguments), teacher=None)
-    if max(arguments.group_sizes or [0]) > (most := MOST_COMPLETIONS // config.prompts_per_step):
-        raise UsageError(f"--group-sizes must each be at most {most:,}, for {MOST_COMPLETIONS:,} completions a step")
-    with rehearsal(config) as trainer:
+    with rehearsal(lambda: _config(arguments)) as trainer:
         from ..experiments.probe import probe
 
         found = probe(trainer, arguments.limit, arguments.group_sizes)
@@ -41,3 +37,11 @@ def run(arguments: argparse.Namespace) -> int:
             for warning in found.warnings:
                 remark(f"warning: {warning}")
     return 0
+
+
+def _config(arguments: argparse.Namespace) -> Config:
+    # It measures what the rewards can teach, so a teacher would be loaded for nothing.
+    config = replace(config_from(arguments), teacher=None)
+    if max(arguments.group_sizes or [0]) > (most := MOST_COMPLETIONS // config.prompts_per_step):
+        raise UsageError(f"--group-sizes must each be at most {most:,}, for {MOST_COMPLETIONS:,} completions a step")
+    return config

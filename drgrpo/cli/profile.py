@@ -4,10 +4,12 @@ import argparse
 from dataclasses import asdict
 from pathlib import Path
 
+from ..config import Config
 from ..utils.errors import UsageError
 from ..utils.files import FORMAT_VERSION, to_json
 from ..utils.terminal import say
 from .flags import add_recipe, add_settings, config_from
+from .processes import is_first_process
 from .train import rehearsal
 
 
@@ -21,9 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     trace = arguments.trace.expanduser()
-    if trace.is_dir() or not trace.parent.is_dir():
-        raise UsageError(f"can't write a trace to {trace}: name a file in a folder that exists")
-    with rehearsal(config_from(arguments)) as trainer:
+
+    def read_config() -> Config:
+        if is_first_process() and (trace.is_dir() or not trace.parent.is_dir()):
+            raise UsageError(f"can't write a trace to {trace}: name a file in a folder that exists")
+        return config_from(arguments)
+
+    with rehearsal(read_config) as trainer:
         from ..experiments.profile import profile_step
 
         if found := profile_step(trainer, trace):

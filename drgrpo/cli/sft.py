@@ -80,7 +80,6 @@ def print_loss(job: "EvalJob", world: "World", arguments: argparse.Namespace) ->
         print(to_json({"format_version": FORMAT_VERSION} | subject | record))
     elif world.is_main:
         say(f"loss {record['cross_entropy']:.4f}, on {record['prompts']:,} prompts")
-    world.close()
     return 0
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -30,10 +30,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 @contextmanager
-def rehearsal(config: Config) -> Iterator["Trainer"]:
+def rehearsal(read_config: Callable[[], Config]) -> Iterator["Trainer"]:
     """The trainer that `train` would start with, but with no claim on a folder."""
     with joined():
-        yield _trainer(replace(config, output_dir=None, resume=False), is_quiet=True)
+        yield _trainer(replace(in_each(read_config), output_dir=None, resume=False), is_quiet=True)
 
 
 def _trainer(config: Config, *, is_quiet: bool) -> "Trainer":

@@ -19,7 +19,8 @@ from ..run.stored import StoredRun
 from ..trajectory import Trajectory
 from ..update.lora import with_adapter
 from ..update.saving import STATE_FILE, digest, stored_names
-from ..update.updater import working_dtype
+from ..update.updater import shared_settings, working_dtype
+from ..utils.agreement import check_same, check_same_settings, on_each
 from ..utils.distributed import World
 from ..utils.errors import UsageError
 from .arguments import EvalJob
@@ -126,6 +127,15 @@ def evaluate(
 
 def prepare_evaluation(job: EvalJob, world: World) -> tuple[Collector, Prompts, list[str]]:
     """Outside training: what `evaluate` takes, and notes for the user."""
+    collector, prompts, notes = on_each(world, lambda: _load(job, world))
+    if world.size > 1:  # Each has read its own copy, or a checkpoint that a run has only just written.
+        check_same_settings(world, shared_settings(job.config))
+        check_same(world, hash(tuple(tuple(map(int, ids)) for ids in prompts.ids)), "prompts")
+        check_same(world, digest(list(collector.model.parameters())), "weights")
+    return collector, prompts, notes
+
+
+def _load(job: EvalJob, world: World) -> tuple[Collector, Prompts, list[str]]:
     config = job.config
     assert config.model is not None
     source = config.model, config.model_kwargs

@@ -19,6 +19,7 @@ from ..models.quantization import check_quantization
 from ..models.towers import trained_weights
 from ..trajectory import Rollout, SamplingParams, Trajectory, to_trajectories
 from ..utils import memory
+from ..utils.agreement import check_same_settings
 from ..utils.distributed import World
 from ..utils.errors import UsageError
 from ..utils.terminal import remark
@@ -34,12 +35,22 @@ from .selection import Selection, select
 from .shards import is_sharded
 from .teacher import load_teacher
 
+# Where things lie, how a process fits its card, and what only the first one acts on. With any other setting apart, the
+# processes' weights would drift apart, or one would wait for a call that the others never make.
+_OWN_SETTINGS = frozenset(
+    {"model", "model_kwargs", "teacher", "train_data", "eval_data", "chat_template_kwargs", "seed"}
+    | {"reward", "reward_retries", "tools", "environment", "tool_timeout"}
+    | {"micro_batch_tokens", "gradient_checkpointing", "compile_layers"}
+    | {"output_dir", "resume", "save_total_limit", "completions_steps", "report_to"}
+)
+
 
 class Updater:
     """Owns the weights while they train. `model` is cast in place to the working precision, with dropout off."""
 
     def __init__(self, model: Any, config: Config, world: World, teacher: Any = None) -> None:
         """`teacher` is that of `config`, if it is loaded already."""
+        check_same_settings(world, shared_settings(config))
         check_quantization(model)
         self.model = with_adapter(model, config).eval()
         if not trained_weights(self.model):
@@ -269,6 +280,11 @@ class Updater:
             per_token["kl"] = self._objective.kl(logprobs, old, reference)
         for key, values in per_token.items():
             tally.mean(key, values, chosen.targets_on_all_ranks)
+
+
+def shared_settings(config: Config) -> dict[str, Any]:
+    """Those that every process must have alike."""
+    return {name: value for name, value in vars(config).items() if name not in _OWN_SETTINGS}
 
 
 def working_dtype(config: Config, device: torch.device) -> torch.dtype:

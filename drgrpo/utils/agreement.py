@@ -1,6 +1,6 @@
 """Work that may fail on one process must fail on all, or the others would wait for it for ever."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar, cast
 
 from .distributed import World
@@ -38,7 +38,7 @@ def on_each(world: World, read: Callable[[], T]) -> T:
     for rank, failure in enumerate(world.gather_objects(None)):
         if failure is not None:
             kind, message = failure
-            raise kind(f"process {rank} can't start (every machine needs the model, data and code): {message}")
+            raise kind(f"process {rank} can't start (each needs its own model, data, code and memory): {message}")
     return result
 
 
@@ -48,6 +48,18 @@ def check_same(world: World, value: object, what: str) -> None:
     for rank, other in enumerate(values):
         if other != values[0]:
             raise UsageError(f"process {rank} has other {what} than process 0: give every process the same")
+
+
+def check_same_settings(world: World, settings: Mapping[str, object]) -> None:
+    """Each machine reads its own copy of a recipe, too."""
+    first, *others = world.gather_objects(settings)
+    for rank, other in enumerate(others, 1):
+        for name, value in first.items():
+            if other[name] != value:
+                raise UsageError(
+                    f"process {rank} has {name} = {other[name]!r}, and process 0 has {value!r}:"
+                    " give every process the same"
+                )
 
 
 def _described(error: Exception) -> tuple[type[Exception], str]:

@@ -85,6 +85,7 @@ def scenes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("nodes")
     write_job(folder, **two_ranks.JOB)
     (folder / "model" / "chat_template.jinja").write_text("{{ strftime_now('%Y') }} {{ messages[0].content }}")
+    save_byte_model(folder / "base", hidden_size=64, intermediate_size=64)
     on_two_nodes(folder, "-m", "tests.cli.two_ranks", folder)
     return folder, *(json.loads((folder / f"rank-{rank}.json").read_text()) for rank in (0, 1))
 
@@ -99,13 +100,32 @@ def test_two_nodes_stop_and_resume_with_the_folder_on_the_first_alone(scenes):
 
 def test_what_one_node_lacks_is_named_on_both(scenes):
     _, first, second = scenes
-    for name in ("job.toml", "d.jsonl", "straight/final"):
+    for name in first["lacks"]:
         assert name in first["lacks"][name] and name in second["lacks"][name]
         assert "process 1 can't start" in first["lacks"][name]
     for outcomes in (first, second):
         assert "nowhere holds no run to resume" in outcomes["no run"]
         assert "process 1 has other prompts" in outcomes["other prompts"]
         assert "process 1 has other frozen weights" in outcomes["other base"]
+        assert "process 1 has learning_rate = 1.1, and process 0 has 0.1" in outcomes["other rate"]
+        assert "process 1 has other weights" in outcomes["other weights"]
+
+
+def test_two_nodes_evaluate_a_run_that_both_can_read(scenes):
+    folder, first, second = scenes
+    assert first["evaluated"] == second["evaluated"] == 0
+    found, logged = read_lines(folder / "evaluated.jsonl"), read_lines(folder / "straight" / "eval_completions.jsonl")
+    assert [{"step": 3} | line for line in found] == logged[-2:]
+
+
+def test_each_process_plans_for_its_own_card_and_one_refusal_reaches_all(scenes):
+    folder, first, second = scenes
+    assert "process 1 can't start" in first["small card"] and not (folder / "small").exists()
+    assert all("this job needs at least" in outcomes["small card"] for outcomes in (first, second))
+    assert first["ample"] == [True, False]
+    if not torch.cuda.is_available():
+        make_trainer(folder / "one card", model=str(folder / "base"), **two_ranks.IN_FOUR_BITS).train()
+        torch.testing.assert_close(*(final_weights(folder / run) for run in ("unlike", "one card")), atol=1e-5, rtol=0)
 
 
 def test_the_first_process_alone_can_save_a_sharded_model(scenes):
@@ -118,7 +138,7 @@ def test_the_first_process_alone_can_save_a_sharded_model(scenes):
 
 def test_what_stops_one_process_stops_both(scenes):
     tmp_path, first, second = scenes
-    assert first | {"lacks": None} == second | {"lacks": None}
+    assert first | {"lacks": None, "small card": None} == second | {"lacks": None, "small card": None}
     assert (first["signal"], checkpoints(tmp_path / "signal")) == ("SystemExit: 143", ["checkpoint-1", "checkpoint-5"])
     assert_same_run(tmp_path / "signal", tmp_path / "unbroken")
     assert first["reward"].startswith("RewardError: The reward reward raised ZeroDivisionError")

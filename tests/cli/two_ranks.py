@@ -9,19 +9,24 @@ import signal
 import sys
 import time
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
-from drgrpo import Callback
+import pytest
+
+from drgrpo import Callback, UsageError
 from drgrpo.cli import main
+from drgrpo.train.plan import least_bytes
 from drgrpo.utils.distributed import World
 from tests.agents.locked import LockedGame, play_locked
 from tests.train import test_sft
 from tests.training import EXAMPLES, REFILLING, byte_model, even_share, make_trainer
 
-SLEEP = 1.0
+SLEEP, AMPLE = 1.0, 80 << 30
 JOB = {"reward": ["tests.cli.two_ranks:stopping"], "chat_template": "always", "eval_size": 1, "completions_steps": 1}
 JOB |= {"shard_optimizer": True, "dtype": "bfloat16", "lora_rank": 2, "save_merged": True, "beta": 0.1}
+IN_FOUR_BITS = {"lora_rank": 2, "load_in_4bit": bool(find_spec("bitsandbytes")), "adam_epsilon": 1e-3, "max_steps": 2}
 
 
 class Broken(LockedGame):
@@ -48,13 +53,34 @@ def stopping(completion_ids, trainer_state, **_):
     return even_share(completion_ids)
 
 
-def train(*arguments):
+def command(*arguments):
     """The command's status, or what it said if it refused."""
     with contextlib.redirect_stderr(io.StringIO()) as said:
         try:
-            return main(["train", *map(str, arguments)]) and said.getvalue().splitlines()[-1]
+            return main(list(map(str, arguments))) and said.getvalue().splitlines()[-1]
         except SystemExit as error:
             return f"SystemExit: {error}"
+
+
+def train(*arguments):
+    return command("train", *arguments)
+
+
+def on_unlike_cards(model, world):
+    """A sharded adapter on a 4-bit base. The second process has ample memory, then too little, then just enough."""
+
+    def trainer_with(free, folder):
+        with mock.patch("drgrpo.utils.memory.gpu_free_bytes", lambda _: free if world.rank else AMPLE):
+            return make_trainer(folder, model=str(model), shard_optimizer=True, **IN_FOUR_BITS)
+
+    plan = trainer_with(AMPLE, None).plan
+    least = least_bytes(plan.sizes) - (plan.memory - AMPLE)
+    with pytest.raises(UsageError) as refusal:
+        trainer_with(least - 1, "small")
+    trainer = trainer_with(least, "unlike")
+    trainer.plan = trainer.plan._replace(lends=not trainer.plan.is_ample)
+    trainer.train()
+    return {"small card": str(refusal.value), "ample": world.gather_objects(trainer.plan.is_ample)}
 
 
 def stop_and_resume(job):
@@ -105,10 +131,16 @@ if __name__ == "__main__":
             "job.toml": train("job.toml"),
             "d.jsonl": train(job, "--train-data", "d.jsonl"),
             "straight/final": train(job, "--model", "./straight/final"),
+            "straight": command("eval", "straight"),
+            "./job.toml": command("probe", "./job.toml"),
         },
         "no run": train("--resume", "--output-dir", "nowhere"),
         "other prompts": scene(root / "other", world, lambda: None, examples=EXAMPLES[world.rank :]),
         "other base": scene(root / "other", world, lambda: None, model=byte_model(seed=world.rank), lora_rank=2),
+        "other rate": scene(root / "other", world, lambda: None, learning_rate=0.1 + world.rank),
+        "evaluated": command("eval", shared / "straight", "--completions", "evaluated.jsonl"),
+        "other weights": command("eval", shared / "stopped" / ("checkpoint-1", "checkpoint-3")[world.rank]),
+        **on_unlike_cards(shared / "base", world),
         "saves that warned": save_on_the_first_alone(world),
     }
     make_trainer(root / "refill", **REFILLING).train()
