@@ -1,6 +1,7 @@
 """A base in NF4 on the engine and the lean update, against stock transformers, peft and bitsandbytes."""
 
 import json
+import warnings
 from collections import Counter
 
 import pytest
@@ -17,7 +18,7 @@ from drgrpo.models.loading import load_model
 from drgrpo.models.nf4 import NF4_SETTINGS, is_nf4
 from tests.models import FAMILIES, HYBRIDS, tiny_model
 from tests.rollout.test_engine import PROMPTS, assert_scored_alike, stock_logprobs
-from tests.training import assert_same_run, byte_model, make_trainer, read_lines, write_job
+from tests.training import assert_same_run, byte_model, make_trainer, read_lines, write_examples, write_job
 from tests.update.helpers import backward_by_hand, distance, gradients, make_updater, saved_batch
 from tests.update.test_equivalence import TOLERANCE
 
@@ -137,7 +138,7 @@ def test_a_step_is_one_graph_of_ops(tmp_path):
 @pytest.mark.parametrize(
     ("sizes", "settings", "reason"),
     [
-        ({}, {"bnb_4bit_quant_type": "fp4"}, "weights that are quantized"),
+        ({}, {"bnb_4bit_quant_type": "fp4"}, "quantized in FP4, and not with bnb_4bit_quant_type"),
         ({}, {"llm_int8_skip_modules": ["down_proj"]}, "head is quantized"),
         ({"intermediate_size": 96}, {}, "not whole blocks of 64"),
     ],
@@ -202,6 +203,27 @@ def test_a_run_resumes_is_evaluated_and_loads_in_stock_peft(tmp_path, folder, ca
     ours = load_model(str(whole / "final"), in_4bit=True)
     assert_scored_alike(stock, PROMPTS[:1], Engine(ours).generate(PROMPTS[:1], max_new_tokens=4, seed=0))
     assert "same quantization" in capsys.readouterr().err
+    assert main(["eval", str(whole / "checkpoint-3"), "--no-load-in-4bit"]) == 2
+    assert "leave load_in_4bit on" in capsys.readouterr().err
+
+
+def test_the_base_of_a_warm_start_has_the_loss_of_step_0(tmp_path, folder, capsys):
+    run, data = tmp_path / "run", write_examples(tmp_path / "d.jsonl")
+    flags = f"--model {folder} --load-in-4bit --lora-rank 2 --train-data {data} --max-steps 1 --output-dir {run}"
+    assert main(["sft", *flags.split(), "--reward"]) == main(["eval", str(run), "--model", folder, "--json"]) == 0
+    found, before = json.loads(capsys.readouterr().out.splitlines()[-1]), read_lines(run / "evaluations.jsonl")[0]
+    assert found["cross_entropy"] == pytest.approx(before["cross_entropy"], rel=1e-5)
+
+
+def test_fp4_which_is_the_default_of_transformers_has_stock_gradients_after_a_rollout(folder, monkeypatch):
+    monkeypatch.delenv("DRGRPO_STRICT", raising=False)
+    warnings.simplefilter("ignore", SlowPathWarning)
+    oracle = with_lora(stock_4bit(folder, bnb_4bit_quant_type="fp4"))
+    settings = {"quantization_config": NF4_SETTINGS | {"bnb_4bit_quant_type": "fp4"}, "device_map": "cpu"}
+    updater, batch = make_updater(with_lora(load_model(folder, settings))), saved_batch(oracle)
+    Engine(updater.model).generate(PROMPTS[:1], max_new_tokens=1)
+    batch.step(updater)
+    assert distance(gradients(updater), backward_by_hand(oracle, batch)[2]) < TOLERANCE["float32"]
 
 
 def test_a_trainer_steps_and_saves_what_it_trained(folder, tmp_path):

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from .nf4 import is_nf4, why_unreadable
+from .nf4 import four_bit_type, is_nf4, why_unreadable
 from .spec import ACTIVATIONS, FAMILY_NAMES, ModelSpec, describe, family_of, trunk_of
 from .wrappers import base_of, causal_lm, forward_is_stock
 
@@ -100,6 +100,8 @@ def why_not_stock(module: Any, name: str) -> str | None:
         return reason
     if is_nf4(module):
         return "has weights that are offloaded" if module.weight.is_meta else why_unreadable(module)
+    if four_bit_type(module):
+        return 'has weights that are quantized in FP4, and not with bnb_4bit_quant_type="nf4"'
     if any(p is not None and (type(p) is not nn.Parameter or p.is_meta) for p in module._parameters.values()):
         return "has weights that are quantized, sharded or offloaded"
     home = type(module).__module__

@@ -25,7 +25,7 @@ from transformers.utils import cached_file
 
 from ..utils.errors import UsageError
 from .limits import positions_of
-from .nf4 import pin_nf4_layers
+from .nf4 import pin_4bit_layers
 from .quantization import check_quantization, check_scales_were_used, dequantizing, quantizing
 
 Kwargs = Mapping[str, Any]
@@ -147,7 +147,7 @@ def _load_weights(name: str, kwargs: Kwargs, is_text_only: bool = False, in_4bit
         if missing := report["missing_keys"]:  # transformers has filled them with random numbers.
             raise ValueError(f"{len(missing)} are missing, such as {min(missing)}")
     check_quantization(model)
-    pin_nf4_layers(model)
+    pin_4bit_layers(model)
     return model
 
 

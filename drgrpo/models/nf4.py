@@ -11,13 +11,17 @@ from custom_ops import NF4_BLOCK, SCALE_GROUP, Nf4
 NF4_SETTINGS = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 
 
-def is_nf4(module: Any) -> bool:
+def four_bit_type(module: Any) -> str | None:
+    """`nf4` or `fp4`, or None for any other layer."""
     # A model that has such a layer has imported the library.
     library = sys.modules.get("bitsandbytes.nn")
-    if library is None or type(module) not in (library.Linear4bit, library.LinearNF4):
-        return False
-    state = getattr(module.weight, "quant_state", None)
-    return state is not None and state.quant_type == "nf4"
+    if library is None or type(module) not in (library.Linear4bit, library.LinearNF4, library.LinearFP4):
+        return None
+    return getattr(getattr(module.weight, "quant_state", None), "quant_type", None)
+
+
+def is_nf4(module: Any) -> bool:
+    return four_bit_type(module) == "nf4"
 
 
 def why_unreadable(module: Any) -> str | None:
@@ -41,11 +45,12 @@ def nf4_of(module: Any) -> Nf4:
     return Nf4(codes, state.code, state.absmax, *second_level)
 
 
-def pin_nf4_layers(model: Any) -> None:
+def pin_4bit_layers(model: Any) -> None:
     """Have their own forward pass compute what the ops do, and leave their tensors as they are.
 
-    By default it works in float32, to which it casts its bias for good. On some CPUs it also rounds the scales.
+    By default it works in float32, to which it casts its bias for good. On some CPUs it also rounds the scales, and
+    takes a product that has no gradient.
     """
-    for module in filter(is_nf4, model.modules()):
+    for module in filter(four_bit_type, model.modules()):
         module.compute_dtype, module.compute_type_is_set = None, True
         module.support_avx512bf16_for_cpu = False

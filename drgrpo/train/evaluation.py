@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,7 +13,7 @@ from scipy.stats import binomtest
 
 from ..data import Prompts
 from ..models.loading import check_positions, load_config, load_model, load_tokenizer
-from ..models.quantization import cast
+from ..models.quantization import cast, is_quantized
 from ..models.towers import is_in_tower
 from ..run.stored import StoredRun
 from ..trajectory import Trajectory
@@ -160,7 +160,7 @@ def _with_checkpoint(model: Any, checkpoint: Path) -> Any:
     """A checkpoint holds the weights that were trained, and `model` must bring the rest."""
     run = StoredRun.at(str(checkpoint))
     assert run is not None
-    model = with_adapter(model, run.config)
+    model = with_adapter(model, replace(run.config, load_in_4bit=False))
     weights = dict(model.named_parameters())
     fix = "give the run's starting model as --model, or have the run write final/ with --resume --max-steps 1"
     with safe_open(checkpoint / STATE_FILE, "pt") as file:
@@ -171,6 +171,8 @@ def _with_checkpoint(model: Any, checkpoint: Path) -> Any:
                 raise UsageError(f"{checkpoint} does not fit {model.name_or_path}, at {name}: {fix}")
             weights.pop(name).data = master
     if run.config.lora_rank and digest(list(weights.values())) != run.record["frozen_sha256"]:
+        if run.config.load_in_4bit and not is_quantized(model):
+            fix = "they were in 4 bits, so leave load_in_4bit on"
         raise UsageError(f"the adapter in {checkpoint} was trained on other weights than {model.name_or_path}'s: {fix}")
     return model
 

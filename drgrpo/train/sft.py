@@ -12,10 +12,12 @@ from ..data import Prompts, show_prompt
 from ..data.reply_tokens import ReplyEncoder
 from ..models.limits import eos_ids
 from ..models.loading import check_positions
+from ..models.quantization import is_quantized
 from ..run.run import Run
 from ..run.usage import Stopwatch, peak_memory_gib
 from ..trajectory import SamplingParams, Trajectory
 from ..update import Updater
+from ..update.lora import has_adapter, has_inner_adapter
 from ..utils.distributed import World
 from ..utils.errors import UsageError
 from ..utils.terminal import remark
@@ -92,8 +94,10 @@ def evaluate_loss(job: EvalJob, world: World) -> dict[str, Any]:
     collector, prompts, notes = prepare_evaluation(job, world)
     for note in notes if world.is_main else ():
         remark(f"note: {note}")
-    # The model has its adapter by now.
-    updater = Updater(collector.model, replace(job.config, lora_rank=None, lora_alpha=None), world)
+    model, config = collector.model, job.config
+    # A new adapter changes no score. It spares a run's base the optimizer's state, which a quantized one can't have.
+    is_bare_base = (config.lora_rank or is_quantized(model)) and not (has_adapter(model) or has_inner_adapter(model))
+    updater = Updater(model, replace(config, lora_rank=1 if is_bare_base else None, lora_alpha=None), world)
     return _held_out_loss(updater, _demonstrations(prompts, collector, "evaluation"), world, lambda share: None)
 
 

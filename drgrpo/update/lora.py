@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..config import Config
-from ..models.nf4 import pin_nf4_layers
+from ..models.nf4 import pin_4bit_layers
 from ..models.quantization import is_quantized
 from ..models.towers import TOWER_MODULES, is_in_tower, trained_weights
 from ..models.wrappers import causal_lm
@@ -33,10 +33,10 @@ def with_adapter(model: Any, config: Config) -> Any:
         raise UsageError("save_merged needs a PeftModel: give the adapter's folder, or use peft's get_peft_model.")
     is_whole = not (config.lora_rank or has_adapter(model) or has_inner_adapter(model))
     if is_quantized(model) and (is_whole or config.save_merged):
-        raise UsageError("A quantized model takes an adapter, which is not merged: use LoRA, without save_merged.")
+        raise UsageError("A quantized model takes an adapter, which is not merged: set lora_rank, and not save_merged.")
     if config.load_in_4bit and not is_quantized(model):
         raise UsageError("load_in_4bit can't quantize a model that is loaded already: give its name or folder.")
-    pin_nf4_layers(model)
+    pin_4bit_layers(model)
     if config.lora_rank is None:
         _untie_adapters(model)
         return model
