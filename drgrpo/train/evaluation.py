@@ -1,8 +1,9 @@
 """Held-out success. Greedy and sampled accuracy are kept apart, since one can rise while the other stands still."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,12 +13,14 @@ from scipy.stats import binomtest
 
 from ..data import Prompts
 from ..models.loading import check_positions, load_config, load_model, load_tokenizer
-from ..models.quantization import cast
+from ..models.quantization import cast, is_quantized
+from ..models.towers import is_in_tower
 from ..run.stored import StoredRun
 from ..trajectory import Trajectory
 from ..update.lora import with_adapter
 from ..update.saving import STATE_FILE, digest, stored_names
-from ..update.updater import working_dtype
+from ..update.updater import shared_settings, working_dtype
+from ..utils.agreement import check_same, check_same_settings, on_each
 from ..utils.distributed import World
 from ..utils.errors import UsageError
 from .arguments import EvalJob
@@ -124,6 +127,15 @@ def evaluate(
 
 def prepare_evaluation(job: EvalJob, world: World) -> tuple[Collector, Prompts, list[str]]:
     """Outside training: what `evaluate` takes, and notes for the user."""
+    collector, prompts, notes = on_each(world, lambda: _load(job, world))
+    if world.size > 1:  # Each has read its own copy, or a checkpoint that a run has only just written.
+        check_same_settings(world, shared_settings(job.config))
+        check_same(world, hash(tuple(tuple(map(int, ids)) for ids in prompts.ids)), "prompts")
+        check_same(world, digest(list(collector.model.parameters())), "weights")
+    return collector, prompts, notes
+
+
+def _load(job: EvalJob, world: World) -> tuple[Collector, Prompts, list[str]]:
     config = job.config
     assert config.model is not None
     source = config.model, config.model_kwargs
@@ -148,16 +160,19 @@ def _with_checkpoint(model: Any, checkpoint: Path) -> Any:
     """A checkpoint holds the weights that were trained, and `model` must bring the rest."""
     run = StoredRun.at(str(checkpoint))
     assert run is not None
-    model = with_adapter(model, run.config)
+    model = with_adapter(model, replace(run.config, load_in_4bit=False))
     weights = dict(model.named_parameters())
     fix = "give the run's starting model as --model, or have the run write final/ with --resume --max-steps 1"
     with safe_open(checkpoint / STATE_FILE, "pt") as file:
-        for name in (key.removeprefix("master/") for key in file.keys() if key.startswith("master/")):  # noqa: SIM118
+        names = [key.removeprefix("master/") for key in file.keys() if key.startswith("master/")]  # noqa: SIM118
+        for name in itertools.filterfalse(is_in_tower, names):
             master = file.get_tensor(f"master/{name}")
             if name not in weights or weights[name].shape != master.shape:
                 raise UsageError(f"{checkpoint} does not fit {model.name_or_path}, at {name}: {fix}")
             weights.pop(name).data = master
     if run.config.lora_rank and digest(list(weights.values())) != run.record["frozen_sha256"]:
+        if run.config.load_in_4bit and not is_quantized(model):
+            fix = "they were in 4 bits, so leave load_in_4bit on"
         raise UsageError(f"the adapter in {checkpoint} was trained on other weights than {model.name_or_path}'s: {fix}")
     return model
 
