@@ -125,8 +125,8 @@ class Config:
     max_refills: int = _setting(3, "most further batches that refill or adaptive rolls out in a step", at_least=1)
 
     loss_type: Literal["dr_grpo", "grpo", "dapo", "bnpo", "cispo"] = _setting("dr_grpo", "the objective")
-    scale_rewards: Literal[True, False, "batch"] | None = _setting(
-        None, "divide advantages by the group's deviation, or by the batch's; follows loss_type"
+    scale_rewards: Literal[True, False, "batch", "mean"] | None = _setting(
+        None, "divide advantages by the group's deviation, the batch's, or the group's mean; follows loss_type"
     )
     normalize_length: bool | None = _setting(None, "divide a completion's loss by its length; follows loss_type")
     num_iterations: int = _setting(1, "inner epochs over each batch, K", at_least=1, at_most=2**16)
