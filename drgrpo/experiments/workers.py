@@ -151,6 +151,7 @@ def _train(job: Job, sharers: int) -> None:
     trainer = Trainer(args=job.config)
     if trainer.splits.eval is None:
         raise UsageError("there are too few prompts to hold any out, so nothing can be compared: give eval_data")
+    trainer._saves_at_the_end = False  # It would be written only to be discarded.
     trainer.train()
     # Its budget is spent for good, and `final/` has the weights.
     for checkpoint in list_checkpoints(Path(job.config.output_dir)):

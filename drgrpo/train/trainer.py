@@ -72,6 +72,7 @@ class Trainer:
     """
 
     _run_class = Run
+    _saves_at_the_end = True
 
     def __init__(
         self,
@@ -140,7 +141,8 @@ class Trainer:
                 if run.is_due(self.config.save_steps):
                     run.save()
                 self._evaluate(run)
-            run.save()
+            if self._saves_at_the_end:
+                run.save()
             self._evaluate(run, always=True)
             self.updater.gather_masters()
             return run.finish(self.save_model)
