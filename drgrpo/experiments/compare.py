@@ -33,10 +33,12 @@ def compare(study: Study, folder: Path, *, jobs: int = 1, retry_failed: bool = F
         state.write()
         remark(f"{len(waiting)} of {len(study.trials)} runs to do. Each has its output in {folder}/NAME.log.")
 
-        queue = []
+        queue: list[Job] = []
         for trial in waiting:
             config = replace(study.config(trial), output_dir=str(folder / trial.name), resume=True)
-            queue.append(Job(trial, config, state.log_path(trial), study.apprentice))
+            # The first job has a new process, which later ones find warm.
+            startup = None if queue or state.startup_path.exists() else state.startup_path
+            queue.append(Job(trial, config, state.log_path(trial), study.apprentice, startup))
         started = time.perf_counter()
         with closing(run_jobs(queue, jobs)) as outcomes:
             for number, (job, failure) in enumerate(outcomes, start=1):

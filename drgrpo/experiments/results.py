@@ -60,6 +60,8 @@ class Results:
     """Outside a study, each run is a variant of its own."""
     study: Study | None = None
     jobs: int = 1
+    startup: float | None = None
+    """Seconds from a new process to the end of its warm-up, if the study has measured them."""
 
     @property
     def runs(self) -> list[RunResult]:
@@ -101,4 +103,5 @@ def _read_study(state: StudyState) -> Results:
     for trial in state.study.trials:
         outcome = state.status(trial), state.failures.get(trial.name)
         variants[trial.variant].append(RunResult.read(state.folder / trial.name, trial.name, *outcome))
-    return Results(state.folder.name, variants, state.study, state.jobs)
+    startup = read_record(state.startup_path)["seconds"] if state.startup_path.is_file() else None
+    return Results(state.folder.name, variants, state.study, state.jobs, startup)

@@ -1,4 +1,4 @@
-"""A study's folder: `study.json`, and a folder and a log for each run."""
+"""A study's folder: `study.json`, `startup.json`, and a folder and a log for each run."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -51,6 +51,10 @@ class StudyState:
         if summary.is_file() and read_record(summary)["status"] == "finished":
             return "finished"
         return "failed" if trial.name in self.failures else "unfinished"
+
+    @property
+    def startup_path(self) -> Path:
+        return self.folder / "startup.json"
 
     def log_path(self, trial: Trial) -> Path:
         return self.folder / f"{trial.name}.log"

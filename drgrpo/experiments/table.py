@@ -59,7 +59,11 @@ def tabulate(results: Results) -> Table:
             for kind in ("greedy", "sampled")
         ),
         row("Gain, points per accelerator-hour", _gain_rate, ",.1f", interval=True),
-        *([[f"Time to {100 * target:g}%, s", *(_time_cell(runs, target) for runs in columns)]] if target else []),
+        *(
+            [f"Time to {100 * target:g}%{words}, s", *(_time_cell(runs, target, startup) for runs in columns)]
+            for words, startup in _clocks(results)
+            if target
+        ),
         row("Steps", _last("step"), ",.0f"),
         row("Sampled tokens", _last("sampled_tokens"), ",.0f"),
         row("Training time, s", _last("train_time"), ",.1f"),
@@ -115,9 +119,14 @@ def _cell(values: Sequence[float | None], form: str, interval: bool) -> str:
     return f"{value:{form}}" + (f" ± {margin:{form}}" if interval and math.isfinite(margin) else "")
 
 
-def _time_cell(runs: Sequence[RunResult], target: float) -> str:
-    times = [run.time_to(target) for run in runs]
-    reached = len(times) - times.count(None)
+def _clocks(results: Results) -> list[tuple[str, float]]:
+    """The ways to count the time to the target: their words, and the seconds that each adds."""
+    return [("", 0.0), *([(" with start-up", results.startup)] if results.startup else [])]
+
+
+def _time_cell(runs: Sequence[RunResult], target: float, startup: float) -> str:
+    times = [startup + time for run in runs if (time := run.time_to(target)) is not None]
+    reached = len(times)
     if runs and not reached:
         return "not reached"
     return _cell(times, ",.1f", True) + f" ({reached} of {len(runs)} reached it)" * (reached < len(runs))
@@ -140,8 +149,9 @@ def _findings(results: Results) -> Iterator[str]:
             measure = "accuracy" if has_accuracy else "reward"
             yield f"{name} against {baseline}, greedy {measure}: {_compare(runs, baseline_runs, has_accuracy)}."
             if has_accuracy and (target := results.study.target_accuracy):
-                speed = _compare_time(runs, baseline_runs, target)
-                yield f"{name} against {baseline}, time to {100 * target:g}%: {speed}."
+                for words, startup in _clocks(results):
+                    speed = _compare_time(runs, baseline_runs, target, startup)
+                    yield f"{name} against {baseline}, time to {100 * target:g}%{words}: {speed}."
     for run in results.runs:
         if run.status == "failed":
             yield f"{run.name} failed{', and is left out of the means' * bool(results.study)}: {run.error}"
@@ -161,7 +171,7 @@ def _compare(runs: Sequence[RunResult], baseline: Sequence[RunResult], by_accura
     return f"{100 * change.value:+.1f} points" + _verdict(change, lambda bound: f"{100 * bound:+.1f}")
 
 
-def _compare_time(runs: Sequence[RunResult], baseline: Sequence[RunResult], target: float) -> str:
+def _compare_time(runs: Sequence[RunResult], baseline: Sequence[RunResult], target: float, startup: float) -> str:
     ours, theirs = ([run.time_to(target) for run in each] for each in (runs, baseline))
     if 0 in (*ours, *theirs):
         return "it was met before training"
@@ -169,7 +179,7 @@ def _compare_time(runs: Sequence[RunResult], baseline: Sequence[RunResult], targ
         return "no ratio, since not every run reached it"
     # A baseline run that never reached the target would have needed more than all its time.
     bounds = [time or run.evaluations[-1]["train_time"] for time, run in zip(theirs, baseline, strict=True)]
-    ratio = noise.difference([math.log(time) for time in bounds], [math.log(time) for time in ours if time])
+    ratio = noise.difference(*([math.log(startup + time) for time in each if time] for each in (bounds, ours)))
     speed = f"{math.exp(ratio.value):.2f} times as fast"
     if None in theirs:
         return f"more than {speed} ({theirs.count(None)} of {len(theirs)} baseline runs never reached it)"
@@ -188,6 +198,8 @@ def _notes(results: Results) -> Iterator[str]:
         minutes, tokens = study.settings.get("max_minutes"), study.settings.get("max_sampled_tokens")
         budget = f"{60 * minutes:,g} s of training" if minutes else f"{tokens:,} sampled tokens"
         yield f"Each run had {budget}. Figures are means over seeds, and ± is a 95% interval."
+        if results.startup:
+            yield f"Start-up took {results.startup:,.1f} s, measured once."
     elif len(results.runs) > 1:
         yield "These are single runs, so a difference between them may be noise: `drgrpo compare` tells."
     if devices := dict.fromkeys(run.setting["device"] for run in results.runs if run.setting):

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
@@ -20,7 +21,7 @@ import pebble
 from ..config import Config
 from ..run.signals import exception_for
 from ..utils.errors import UsageError
-from ..utils.files import discard
+from ..utils.files import discard, write_record
 from .study import Trial
 
 _SPAWN: Any = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
@@ -35,6 +36,8 @@ class Job:
     config: Config
     log: Path
     needs_toy_model: bool
+    startup: Path | None
+    """Where to record how long its process takes to start, if this is the job to do so."""
 
 
 def run_jobs(jobs: Sequence[Job], count: int) -> Generator[tuple[Job, str | None], None, None]:
@@ -127,6 +130,7 @@ def _attempt(job: Job, sharers: int) -> str | None:
 
 def _train(job: Job, sharers: int) -> None:
     """Only a worker imports torch, so a study starts at once and its own process holds no GPU memory."""
+    started = time.perf_counter()
     import torch
 
     from ..models.loading import hide_progress_bars
@@ -140,11 +144,15 @@ def _train(job: Job, sharers: int) -> None:
     if not _warm_variants:
         hide_progress_bars()
         torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
+    importing = time.perf_counter() - started
     if job.needs_toy_model:
         ensure_toy_model(Path(job.config.model))
     if job.trial.variant not in _warm_variants:
         # On a model that is thrown away. Otherwise the first seed would pay for the kernels that all seeds use.
+        started = time.perf_counter()
         warm_up(Trainer(args=replace(job.config, output_dir=None, resume=False)))
+        if job.startup:
+            write_record(job.startup, {"seconds": importing + time.perf_counter() - started})
         _warm_variants.add(job.trial.variant)
     gc.collect()
     reset_peak_memory()

@@ -53,6 +53,7 @@ def test_a_study_outlives_a_signal_and_failures_and_ends_as_if_unbroken(command,
         output = process.communicate()[0]
     assert process.returncode == 128 + signal.SIGTERM, output
     assert checkpoints(folder / "stock-seed0") == ["checkpoint-1"]
+    startup = (folder / "startup.json").read_text()
 
     (tmp_path / "raise-at-2").touch()
     (tmp_path / "die-at-3").touch()
@@ -77,6 +78,7 @@ def test_a_study_outlives_a_signal_and_failures_and_ends_as_if_unbroken(command,
     assert all([line["step"] for line in lines] == list(range(1, len(lines) + 1)) for lines in metrics)
     assert all(lines[-2]["sampled_tokens"] < 280 <= lines[-1]["sampled_tokens"] for lines in metrics)
     assert not any(map(checkpoints, runs))
+    assert (folder / "startup.json").read_text() == startup and "Start-up took" in table
     if not torch.cuda.is_available():  # Both implementations draw the same random numbers.
         rewards = [[line["reward"] for line in lines] for lines in metrics]
         assert rewards[0] == rewards[2] != rewards[1] == rewards[3]

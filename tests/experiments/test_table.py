@@ -5,6 +5,7 @@ from scipy.stats import ttest_1samp, ttest_ind
 from drgrpo.experiments import noise
 from drgrpo.experiments.results import read_results
 from drgrpo.experiments.table import tabulate
+from drgrpo.utils.files import write_record
 from tests.experiments.folders import write_run, write_study
 
 
@@ -42,6 +43,15 @@ def test_every_figure_is_as_worked_out_here(tmp_path):
     assert "4.00 times as fast" in words
     assert "within noise" not in words
     assert "shared" not in words
+
+
+def test_start_up_is_added_to_every_runs_time_to_the_target(tmp_path):
+    write_record(tmp_path / "startup.json", {"seconds": 5.0})
+    variants = {"slow": ending(60, 62, 64), "fast": ending(80, 82, 84, step_time=2.5)}
+    rows, words = table_of(tmp_path, variants, target_accuracy=0.4)
+    assert rows["Time to 40%, s"] == ["10.0 ± 0.0", "2.5 ± 0.0"]
+    assert rows["Time to 40% with start-up, s"] == ["15.0 ± 0.0", "7.5 ± 0.0"]
+    assert "40%: 4.00 times" in words and "with start-up: 2.00 times" in words and "Start-up took 5.0 s" in words
 
 
 @pytest.mark.parametrize(
