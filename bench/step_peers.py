@@ -82,7 +82,7 @@ def trl_trainer(model, tokenizer, reward, rows, callback, peft_config=None, max_
     objective = {"loss_type": "dr_grpo", "scale_rewards": "none", "beta": 0.0, "num_generations": GROUP}
     quiet = {"report_to": "none", "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
     schedule = {"max_steps": max_steps, "lr_scheduler_type": "constant", "use_cpu": DEVICE == "cpu"}
-    config = GRPOConfig(tempfile.gettempdir(), **objective, **quiet, **schedule, **settings)
+    config = GRPOConfig(tempfile.gettempdir(), **objective | quiet | schedule | settings)
     dataset = Dataset.from_list(rows)
     return GRPOTrainer(
         model, reward, config, dataset, processing_class=tokenizer, callbacks=[callback], peft_config=peft_config

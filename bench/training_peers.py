@@ -23,8 +23,8 @@ from drgrpo.data import load_examples
 from drgrpo.recipes import read_settings
 
 
-def real_settings():
-    settings = read_settings(REAL)
+def real_settings(recipe=REAL):
+    settings = read_settings(recipe)
     if REAL_MODEL:
         settings["model"] = REAL_MODEL
     if REAL_DATA:
@@ -106,13 +106,14 @@ def _now():
     return time.perf_counter()
 
 
-def trl_vllm_steps(name):
-    """Weights are float32 under autocast, like our master weights. Those that LoRA freezes are bfloat16."""
-    import vllm
+def trl_vllm_trainer(work, config, callback, max_steps, **settings):
+    """Weights are float32 under autocast, like our master weights. Those that LoRA freezes are bfloat16.
+
+    A dry run on a CPU does without vLLM, which needs a GPU.
+    """
     from peft import LoraConfig
 
-    work = TRAININGS[name]
-    config, options = _config(work), {"kv_cache_memory_bytes": work.trl_cache_gib << 30}
+    options = {"kv_cache_memory_bytes": work.trl_cache_gib << 30}
     if work.shape:
         model = random_model(work.shape, dtype=torch.bfloat16 if work.lora_rank else torch.float32)
         # vLLM reads the config there, and is sent the weights before each rollout.
@@ -129,30 +130,38 @@ def trl_vllm_steps(name):
         longest_prompt = config.max_prompt_length
 
     # TRL passes no options on to vLLM, and several of it that start together would all choose one port.
-    vllm.LLM.__init__ = functools.partialmethod(vllm.LLM.__init__, **options)
+    if uses_vllm := not (DRY_RUN and DEVICE == "cpu"):
+        import vllm
+
+        vllm.LLM.__init__ = functools.partialmethod(vllm.LLM.__init__, **options)
     with socket.create_server(("127.0.0.1", 0)) as unused:
         os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(unused.getsockname()[1])}
 
-    clock = _Clock()
-    trainer = trl_trainer(
+    return trl_trainer(
         model,
         tokenizer,
         reward,
         rows,
-        clock,
+        callback,
         peft_config=work.lora_rank and LoraConfig(r=work.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM"),
-        max_steps=work.count,
+        max_steps=max_steps,
         per_device_train_batch_size=work.trl_micro_batch,
-        gradient_accumulation_steps=config.prompts_per_step * GROUP // work.trl_micro_batch,
+        gradient_accumulation_steps=config.prompts_per_step * config.num_generations // work.trl_micro_batch,
         max_completion_length=config.max_completion_length,
         learning_rate=config.learning_rate,
         bf16=DEVICE == "cuda",
         gradient_checkpointing=False,
-        use_vllm=True,
+        use_vllm=uses_vllm,
         vllm_mode="colocate",
         vllm_gpu_memory_utilization=vllm_peers.MEMORY_SHARE,
         vllm_max_model_length=longest_prompt + config.max_completion_length,
+        **settings,
     )
+
+
+def trl_vllm_steps(name):
+    work, clock = TRAININGS[name], _Clock()
+    trainer = trl_vllm_trainer(work, _config(work), clock, work.count)
     clock.watch(trainer.vllm_generation, "sync_weights", "sync_time")
     clock.watch(trainer.vllm_generation.llm, "generate", "rollout_time")
     clock.watch(trainer, "_calculate_rewards", "reward_time")

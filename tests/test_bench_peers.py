@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import custom_ops
-from bench import harness, workload
+from bench import accuracy_peers, harness, workload
 from bench.attention_peers import hf_attention
 from bench.tuned_pytorch import TunedPyTorch
 from drgrpo.trajectory import Rollout
@@ -88,3 +88,18 @@ def test_a_peer_that_hangs_is_ended(start_peer, monkeypatch):
     monkeypatch.setattr(harness, "PATIENCE", 0)
     with start_peer(starts=True) as contender, pytest.raises(RuntimeError, match="no answer in 0 s"):
         contender.run(1)
+
+
+def test_the_accuracy_clock_counts_start_up_and_not_snapshots(tmp_path, monkeypatch):
+    now = [100]
+    monkeypatch.setattr(accuracy_peers, "time", types.SimpleNamespace(time=lambda: sum(now)))
+    clock, slow = accuracy_peers.Clock(tmp_path, 30, 2), types.SimpleNamespace(save_pretrained=lambda _: now.append(50))
+    now.append(10)
+    clock.note("base")
+    clock.begin(clock.budget)
+    for step in range(1, 6):
+        assert not clock.is_spent
+        now.append(4)
+        clock.after_step(step, slow, slow)
+    assert clock.is_spent
+    assert [(point["step"], point["seconds"]) for point in clock.points] == [(0, 10), (3, 22), (5, 30)]

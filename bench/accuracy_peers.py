@@ -1,0 +1,110 @@
+"""The runs of `bench.accuracy`, each in a contender's process: training against a clock, with snapshots."""
+
+import gc
+import os
+import time
+
+import torch
+from transformers import TrainerCallback
+
+import drgrpo
+from bench.training_peers import trl_vllm_trainer
+from bench.workload import DEVICE, REAL, TRAININGS
+
+_NO_EVALUATION = {"eval_data": None, "eval_size": 0}
+_ENDLESS = 10**6
+
+
+class Clock:
+    """It starts when it is made, and may go to another process."""
+
+    def __init__(self, folder, budget, snapshots):
+        self.folder, self.budget, self._snapshots = folder.resolve(), budget, snapshots
+        self._zero, self._due, self.points = time.time(), [], []
+
+    @property
+    def seconds(self):
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+        return time.time() - self._zero
+
+    @property
+    def is_spent(self):
+        return not self._due
+
+    def note(self, model, step=0):
+        self.points.append({"seconds": self.seconds, "step": step, "model": str(model)})
+
+    def begin(self, end):
+        """Spread the snapshots from now to `end`."""
+        if (now := self.seconds) >= end:
+            raise ValueError(f"{now:.0f} s passed before the first step, which leaves nothing of {end:.0f} s")
+        self._due = [now + (end - now) * (1 + index) / self._snapshots for index in range(self._snapshots)]
+
+    def after_step(self, step, model, tokenizer):
+        folder = self.folder / f"step-{step}"
+        while self._due and (now := self.seconds) >= self._due[0]:
+            del self._due[0]
+            self.note(folder, step)
+            model.save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
+            self._zero += self.seconds - now
+
+    def record(self):
+        device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
+        return {"device": device, "startup": self.points[0]["seconds"], "points": self.points}
+
+
+def drgrpo_run():
+    # Here, so that TRL's process does not load the engine.
+    from drgrpo.train.demonstrations import read_sft_job
+    from drgrpo.train.sft import SftTrainer
+
+    os.environ["DRGRPO_STRICT"] = "1"
+
+    def warm_up(clock, settings):
+        trainer = SftTrainer(read_sft_job(drgrpo.Config(**settings | _NO_EVALUATION)))
+        clock.note(settings["model"])
+        while not trainer.budget.is_spent(trainer.progress):
+            trainer.step()
+        trainer.save_model(folder := clock.folder / "warm")
+        return folder
+
+    def run(clock, settings, warm_start=None):
+        if warm_start:
+            settings = settings | {"model": warm_up(clock, warm_start)}
+            gc.collect()
+        # A rate that decays is spread over what is left now. The clock ends the run.
+        budget = {"max_minutes": (clock.budget - clock.seconds) / 60}
+        trainer = drgrpo.Trainer(args=drgrpo.Config(**settings | _NO_EVALUATION | budget))
+        clock.note(settings["model"])
+        clock.begin(clock.budget)
+        rewards = []
+        while not clock.is_spent:
+            rewards.append(trainer.step().metrics["reward"])
+            clock.after_step(trainer.progress.step, trainer.model, trainer.collector.tokenizer)
+        return clock.record() | {"rewards": rewards}
+
+    return run
+
+
+def trl_run():
+    def run(clock, settings):
+        class Timed(TrainerCallback):
+            def on_train_begin(self, *_, **__):
+                clock.note(config.model)
+                clock.begin(clock.seconds + clock.budget)
+
+            def on_step_end(self, args, state, control, model, processing_class, **_):
+                clock.after_step(state.global_step, model, processing_class)
+                control.should_training_stop = clock.is_spent
+
+        config = drgrpo.Config(**settings)
+        if config.lr_scheduler_type != "constant" or config.warmup_steps or config.lora_rank or config.system_prompt:
+            raise ValueError("the peer trains the whole model at a constant rate, with no warm-up or system prompt")
+        names = "num_generations", "temperature", "adam_beta1", "adam_beta2", "max_grad_norm", "seed"
+        alike = {name: getattr(config, name) for name in names}
+        trl_vllm_trainer(TRAININGS[REAL], config, Timed(), _ENDLESS, **alike).train()
+        return clock.record()
+
+    return run
