@@ -6,6 +6,7 @@ Qwen3's drops their thinking, changes nothing.
 """
 
 import datetime
+import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -64,17 +65,15 @@ class Chat:
                 function["arguments"] = {}
         return message
 
-    def continuation(self, messages: list[Message], last_token: int, eos_ids: Collection[int]) -> list[int]:
-        """The tokens from the end of the model's turn to the start of its next, with `messages` between."""
-        messages = [{key: self.as_plain_text(text) for key, text in message.items()} for message in messages]
-        is_result = messages[0]["role"] == "tool"
-        text = self._after(_calling(messages[0]["name"]) if is_result else _REPLY, messages)
-        closers = (match for match in self._any_control.finditer(text) if self._control[match[0]] in eos_ids)
-        if self.end_of_turn is None or not (closer := next(closers, None)):
-            return self.encode(text)
-        # The closer is tokenized too, since what follows it may be spelled otherwise at the start of a text.
-        ids = self.encode(text[closer.start() :])
-        return ids[1:] if last_token in eos_ids else ids  # A stop string leaves the turn open.
+    def continuations(self, turns: list[tuple[list[Message], int]], eos_ids: Collection[int]) -> list[list[int]]:
+        """For each response and the token before it, the tokens from the end of the model's turn to its next."""
+        rendered = [self._from_closer(messages, eos_ids) for messages, _ in turns]
+        encoded = self.encode([text for text, _ in rendered])
+        # A stop string leaves the turn open.
+        return [
+            ids[1:] if has_closer and last_token in eos_ids else ids
+            for ids, (_, has_closer), (_, last_token) in zip(encoded, rendered, turns, strict=True)
+        ]
 
     def as_plain_text(self, text: str) -> str:
         """`encode` finds no control token in the result, so it can't forge a turn. Nor does a surrogate stop it."""
@@ -84,9 +83,23 @@ class Chat:
 
         return self._start_of_control.sub(broken, text.encode(errors="replace").decode())
 
-    def encode(self, text: str) -> list[int]:
-        pieces = self._tokenizer(text.split(_BREAK), add_special_tokens=False, verbose=False)["input_ids"]
-        return [token for piece in pieces for token in piece]
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """In one call, since each gives Python's lock to the tools' threads and must wait to have it back."""
+        pieces = [text.split(_BREAK) for text in texts]
+        flat = list(itertools.chain(*pieces))
+        encoded = iter(self._tokenizer(flat, add_special_tokens=False, verbose=False)["input_ids"] if flat else ())
+        return [[token for _ in own for token in next(encoded)] for own in pieces]
+
+    def _from_closer(self, messages: list[Message], eos_ids: Collection[int]) -> tuple[str, bool]:
+        """What follows the model's turn, and whether it starts with the token that closes that."""
+        messages = [{key: self.as_plain_text(text) for key, text in message.items()} for message in messages]
+        is_result = messages[0]["role"] == "tool"
+        text = self._after(_calling(messages[0]["name"]) if is_result else _REPLY, messages)
+        closers = (match for match in self._any_control.finditer(text) if self._control[match[0]] in eos_ids)
+        if self.end_of_turn is None or not (closer := next(closers, None)):
+            return text, False
+        # The closer is tokenized too, since what follows it may be spelled otherwise at the start of a text.
+        return text[closer.start() :], True
 
     def _known(self, ids: Sequence[int]) -> list[int]:
         """An embedding is often padded past the tokenizer."""

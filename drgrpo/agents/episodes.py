@@ -22,6 +22,7 @@ from ..rollout.sequence import Sequence
 from ..trajectory import SamplingParams, Trajectory
 from . import calls
 from .agent import Agent
+from .chat import Message
 from .conversation import Conversation
 from .prompts import as_messages, encode_observed, make_chat
 from .reset import reset_all
@@ -96,8 +97,7 @@ class Episodes:
         ended = {sequence: self._hear(sequence) for sequence in self._engine.step()}
         # With nothing to decode, this waits for the first answer.
         while not self._answered.empty() or (self._calling and not self._engine.has_work):
-            sequence = self._answered.get()
-            ended[sequence] = self._respond(sequence)
+            ended |= self._respond([self._answered.get() for _ in range(max(self._answered.qsize(), 1))])
         return {sequence: trajectory for sequence, trajectory in ended.items() if trajectory}
 
     def cancel(self) -> None:
@@ -116,14 +116,16 @@ class Episodes:
         future.add_done_callback(lambda _: self._answered.put(sequence))
         return None
 
-    def _respond(self, sequence: Sequence) -> Trajectory | None:
-        conversation = self._playing[sequence]
-        messages = conversation.respond(self._calling.pop(sequence).result())
-        last_token = int(sequence.tokens[sequence.length - 1])
-        ids = self._player.chat.continuation(messages, last_token, self._player.eos_ids) if messages else []
-        if not messages or len(ids) > sequence.room:
+    def _respond(self, answered: list[Sequence]) -> dict[Sequence, Trajectory | None]:
+        responses = {x: self._playing[x].respond(self._calling.pop(x).result()) for x in answered}
+        turns = {x: (messages, int(x.tokens[x.length - 1])) for x, messages in responses.items() if messages}
+        ids = dict(zip(turns, self._player.chat.continuations([*turns.values()], self._player.eos_ids), strict=True))
+        return {x: self._extend(x, responses[x], ids[x]) if x in ids else self._end(x) for x in answered}
+
+    def _extend(self, sequence: Sequence, messages: list[Message], ids: list[int]) -> Trajectory | None:
+        if len(ids) > sequence.room:
             return self._end(sequence)
-        conversation.tell(messages)
+        self._playing[sequence].tell(messages)
         if len(ids) == sequence.room:  # As in TRL, a response that just fits is kept, with no reply.
             sequence.append_given(np.array(ids, np.int64))
             return replace(self._end(sequence), truncated=True)

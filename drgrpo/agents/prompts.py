@@ -36,7 +36,7 @@ def encode_observed(
         messages.insert(0, {"role": "system", "content": config.system_prompt})
     kwargs = {**(config.chat_template_kwargs or {}), **agent.template_kwargs(agent.name_of(example))}
     template = Template(tokenizer, kwargs, prompts.date or datetime.date.today())
-    ids = chat.encode(template.render(messages, may_continue=not agent.like_trl))
+    (ids,) = chat.encode([template.render(messages, may_continue=not agent.like_trl)])
     if without[0] == tokenizer.bos_token_id != ids[0]:  # The tokenizer adds it, and not the template.
         ids.insert(0, without[0])
     if len(ids) > config.max_prompt_length:

@@ -29,6 +29,8 @@ class Engine:
     rows in flight: by default half of the GPU's free memory, or 4 GiB on a CPU. Only what the work can use is taken.
     """
 
+    _rereads_at_rest = True
+
     def __init__(self, model: Any, tokenizer: Any = None, *, memory_budget: int | None = None) -> None:
         if not hasattr(causal_lm(model), "generate"):
             raise UsageError(
@@ -124,9 +126,9 @@ class Engine:
         with self._next_in_line, self._lock:
             for sequence, _ in draws:
                 self._check_own(sequence)
-            siblings, was_idle = make_siblings(draws), all(other.has_ended for other in self._sequences)
+            siblings, may_have_changed = make_siblings(draws), self._weights_may_have_changed()
             self._sequences.update(dict.fromkeys(siblings))
-            if was_idle or not self._fused.join(siblings):
+            if may_have_changed or not self._fused.join(siblings):
                 self._loop = None
             return siblings
 
@@ -159,10 +161,10 @@ class Engine:
                     f"{len(tokens)} more tokens leave no room for a reply: max_new_tokens bounds all the turns "
                     f"together, and {sequence.room} of them are left"
                 )
-            stored, was_idle = sequence.length - 1, all(other.has_ended for other in self._sequences)
+            stored, may_have_changed = sequence.length - 1, self._weights_may_have_changed()
             sequence.append_given(tokens)
             self._sequences[sequence] = None
-            if not self._fused.resume(sequence, stored) or was_idle:
+            if not self._fused.resume(sequence, stored) or may_have_changed:
                 self._loop = None
 
     def drop(self, sequence: Sequence) -> None:
@@ -180,6 +182,9 @@ class Engine:
 
     def _make_loops(self) -> None:
         self._fused, self._stock, self._loop = FusedLoop(self._budget), StockLoop(), None
+
+    def _weights_may_have_changed(self) -> bool:
+        return self._rereads_at_rest and all(sequence.has_ended for sequence in self._sequences)
 
     def _check_own(self, sequence: Sequence) -> None:
         """A turn on another engine would leave a gap in the cache that this one keeps."""
@@ -258,6 +263,12 @@ class ModelEngine(Engine):
     def complete(self, requests: list[Request], n: int, max_new_tokens: int, seed: int | None) -> list[Trajectory]:
         with self._next_in_line, self._lock:
             return self._run_out(self._queue(make_sequences(self._model(), requests, n, max_new_tokens, seed, None)))
+
+
+class BatchEngine(Engine):
+    """For a trainer, whose weights change only between batches. A batch's last episodes often leave it at rest."""
+
+    _rereads_at_rest = False
 
 
 class StockEngine(Engine):

@@ -12,6 +12,7 @@ from ..config import Config
 from ..data import Prompts
 from ..rewards import Rewards
 from ..rollout import Engine, StockEngine
+from ..rollout.engine import BatchEngine
 from ..run.signals import unless_stopped
 from ..trajectory import SamplingParams, Trajectory
 from ..utils.agreement import together
@@ -84,7 +85,7 @@ class Collector:
         cache_bytes: int | None = None,
     ) -> None:
         self.agent, self._player = agent, agent and Player(agent, model, tokenizer, config)
-        engine = StockEngine if config.implementation == "stock" else Engine
+        engine = StockEngine if config.implementation == "stock" else BatchEngine
         self.engine = engine(model, tokenizer, memory_budget=cache_bytes)
         self.tokenizer, self.rewards, self.config, self.world = tokenizer, rewards, config, world
         self.model, self.verifier = model, Verifier.among(rewards, config)

@@ -10,6 +10,7 @@ import pytest
 
 import drgrpo
 from drgrpo.rewards import RewardError, math_answer
+from drgrpo.rollout.weights import WeightReader
 from tests.agents.helpers import (
     ROWS,
     Counter,
@@ -233,6 +234,15 @@ def test_a_broken_environment_stops_the_run_and_leaves_the_engine_empty(method, 
         trainer.step()
     scheduler = trainer.collector.engine._fused._scheduler
     assert not trainer.collector.engine.has_work and not (scheduler and scheduler.paused)
+
+
+def test_a_batch_reads_the_weights_once_though_it_rests_between_turns(monkeypatch):
+    reads, read = [], WeightReader.read
+    monkeypatch.setattr(WeightReader, "read", lambda *arguments: reads.append(1) or read(*arguments))
+    trainer = agent_trainer(factory=Game, model=talkative_model)
+    for batch in (1, 2):
+        assert max(x.episode.turns for x in play(trainer, 1)) > 1
+        assert len(reads) == batch
 
 
 def undocumented(a: int):
