@@ -1,7 +1,5 @@
 """The NF4 ops, against bitsandbytes and against each other."""
 
-import shutil
-
 import pytest
 import torch
 
@@ -88,7 +86,6 @@ def test_a_shape_that_a_kernel_would_trust_is_checked(place, value, message):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_clean_under_compute_sanitizer(tool):
     assert_clean("tests.custom_ops.nf4_cases", tool)

@@ -1,7 +1,6 @@
 """The ops of recurrent layers, against transformers' formulas."""
 
 import itertools
-import shutil
 import sys
 
 import pytest
@@ -191,7 +190,6 @@ def test_a_shape_that_a_kernel_would_trust_is_checked(op, case, message):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_clean_under_compute_sanitizer(tool):
     assert_clean("tests.custom_ops.recurrent_cases", tool)

@@ -1,10 +1,5 @@
 """The update's kernels against their references, and the references against autograd."""
 
-import os
-import shutil
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,6 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from custom_ops import backends
 from tests.custom_ops import training_cases as cases
 from tests.custom_ops.cases import BFLOAT16, KERNEL_DEVICE, assert_within_twice
+from tests.custom_ops.sanitizer import assert_clean
 from tests.custom_ops.training_cases import OPS
 
 CALLS = [
@@ -141,16 +137,9 @@ def test_what_a_kernel_could_not_trust_is_refused(name, place, value, message):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_clean_under_compute_sanitizer(tool):
-    options = f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no", "--kernel-name-exclude=kns=at6native"
-    # Inside the allocator's large blocks, an access out of bounds would go unseen.
-    environment = {"PYTHONPATH": os.pathsep.join(sys.path), "DRGRPO_STRICT": "1", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    command = ["compute-sanitizer", *options, sys.executable, "-P", __file__]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[:4000] + done.stderr[-4000:]
-    assert " 0 errors" in done.stdout or "(0 errors, 0 warnings)" in done.stdout
+    assert_clean("tests.custom_ops.test_training_ops", tool)
 
 
 if __name__ == "__main__":
