@@ -40,7 +40,9 @@ def attention(
     out = q.new_zeros(q.shape)
     for own, slots, pages, offsets in reads:
         distances = slots[own.start - own.stop :, None] - slots
-        heads = (x.transpose(0, 1)[None] for x in (q[own], k_pages[pages, :, offsets], v_pages[pages, :, offsets]))
+        read = q[own], k_pages[pages, :, offsets], v_pages[pages, :, offsets]
+        queries, keys, values = (x.transpose(0, 1)[None] for x in read)
         is_seen = (distances >= 0) & (distances < window)
-        out[own] = F.scaled_dot_product_attention(*heads, is_seen, scale=scale, enable_gqa=True)[0].transpose(0, 1)
+        attended = F.scaled_dot_product_attention(queries, keys, values, is_seen, scale=scale, enable_gqa=True)
+        out[own] = attended[0].transpose(0, 1)
     return out

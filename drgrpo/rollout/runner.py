@@ -69,7 +69,7 @@ class Runner:
     def _warm_up(self) -> None:
         """Build and load every kernel, which can't be done while a graph records."""
         abridged = self.decoder.abridged()
-        steps = [functools.partial(self.step, size, abridged) for size in self._sizes]
+        steps: list[cuda_graphs.Work] = [functools.partial(self.step, size, abridged) for size in self._sizes]
         prefills = list(self.prefiller.steps(abridged).values())
         with ops.building_ahead():
             for step in (*steps, *prefills[:1]):
