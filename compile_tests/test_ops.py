@@ -25,6 +25,7 @@ def arguments_for(device):
         "prefill_attention": [without_nan(cases.prefill_case(dtype=dtype, device=device))],
         "norm_linear": [(random(8, 96), random(64, 96), random(64), 0.1, gated) for gated in (False, True)],
         "add_linear": [(random(8, 96), random(64, 96), None, random(8, 64))],
+        "plain_linear": [(random(8, 96), random(64, 96), random(64))],
         "rms_norm": [(random(3, 4, 16), random(4, 16), 0.1)],
         "add_rms_norm": [(random(3, 16), random(16), 0.1, random(3, 16))],
         "accumulate": [(random(8, 96).float(), random(8, 96))],

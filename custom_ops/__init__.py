@@ -7,7 +7,7 @@ from .backends import SlowPathError, SlowPathWarning, has_kernels, leave_fast_pa
 from .building import building_ahead
 from .delta_rule import Bounds, delta_rule
 from .gated_norm import gated_norm
-from .linear import add_linear, norm_linear
+from .linear import add_linear, norm_linear, plain_linear
 from .logprob import token_logprobs
 from .nf4 import add_nf4_linear, dequantize_nf4
 from .norm import add_rms_norm, rms_norm
@@ -50,6 +50,7 @@ __all__ = [
     "offset_rms_norm",
     "packed_conv",
     "paged_attention",
+    "plain_linear",
     "prefill_attention",
     "readers_of",
     "rms_norm",

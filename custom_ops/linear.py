@@ -45,6 +45,22 @@ def add_linear(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor)
         residual.add_(bias)
 
 
+@torch.library.custom_op("drgrpo::plain_linear", mutates_args=())
+def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The product alone, for a block that has a norm before its sum with the residual."""
+    _check_product(x, weight, bias)
+    if chosen := _tiling("added", x, weight):
+        out = _new_product(x, weight, bias)
+        if _launch(x, weight, bias, out, 0.0, chosen._replace(spec=chosen.spec._replace(adds=False))):
+            return out
+    return F.linear(x, weight, bias)
+
+
+@plain_linear.register_fake
+def _new_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0])
+
+
 @norm_linear.register_fake
 def _new_result(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, gated: bool, gelu: bool = False) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0] // (2 if gated else 1))

@@ -68,7 +68,7 @@ def ranked(kind: Kind, rows: int, columns: int, inner: int, processors: int) -> 
 
 
 def _spec(kind: Kind, rows: int, columns: int, splits: int) -> Spec:
-    return Spec(rows, columns, splits, normed=kind != "added", gated=kind == "gated")
+    return Spec(rows, columns, splits, normed=kind != "added", gated=kind == "gated", adds=kind == "added")
 
 
 def _can_run(spec: Spec, inner: int) -> bool:

@@ -170,7 +170,7 @@ class Block:
         return [2 * ptx.load(ptx.address(bias, part * width + i), 1) for part in range(spec.parts) for i in columns]
 
     def load_residuals(self) -> list[list[Int32]]:
-        return [] if self.spec.normed else [[ptx.load_if(*place) for place in group] for group in self.places()]
+        return [[ptx.load_if(*place) for place in group] for group in self.places()] if self.spec.adds else []
 
     def finish(self, groups: list[list[Float32]], factors: list[Float32], *addends: list[list[Int32]]) -> None:
         spec = self.spec
@@ -248,5 +248,4 @@ def linear(
     spec: Spec,
     stages: int,
 ) -> None:
-    """`out` is written if `x` is normed, and added to if not."""
     launch(Linear, spec, aligned(x), weight, None if bias is None else aligned(bias), out, float(eps), stages)

@@ -17,10 +17,11 @@ class Spec(NamedTuple):
     splits: int
     """Blocks that share a tile's inner dimension."""
     normed: bool
-    """If not, the result is added to `out`."""
     gated: bool
     gelu: bool = False
     """The gate's activation, in its tanh form. Otherwise that is SiLU."""
+    adds: bool = False
+    """Whether the result is added to `out`."""
 
     @property
     def parts(self) -> int:

@@ -163,7 +163,7 @@ def _gate(residual: Tensor, layer: Layer, shape: LayerShape) -> Tensor:
 def _add(residual: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, gains: Tensor | None, eps: float) -> None:
     """Add a block's last product, through a norm if there are `gains`."""
     if gains is not None:
-        product = weight.linear(x, bias) if isinstance(weight, Unmerged) else F.linear(x, weight, bias)
+        product = weight.linear(x, bias) if isinstance(weight, Unmerged) else ops.plain_linear(x, weight, bias)
         ops.add_rms_norm(product, gains, eps, residual)
     elif isinstance(weight, Unmerged):
         weight.add_linear(x, bias, residual)

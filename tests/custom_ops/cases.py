@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from custom_ops import PAGE_SIZE
-from custom_ops.cute_kernels.linear_spec import Spec
-from custom_ops.tiling import Tiling
+from custom_ops.tiling import Tiling, _spec
 
 ON_GPU = torch.cuda.is_available()
 # Where Triton's kernels run: on a GPU, or else in its interpreter, which has no bfloat16.
@@ -164,7 +163,7 @@ def prefill_case(group=2, size=64, window=1000, normed=True, dtype=torch.float32
 
 def tiled_as(tile):
     """In the place of a product's own choice, with a ring so short that it wraps."""
-    return lambda kind, *_: Tiling(Spec(*tile, normed=kind != "added", gated=kind == "gated"), stages=2)
+    return lambda kind, *_: Tiling(_spec(kind, *tile), stages=2)
 
 
 def sampling_case(logits, temperature=1.0, top_p=1.0, top_k=0, min_p=0.0, penalty=1.0, min_position=0):

@@ -24,8 +24,8 @@ def stock_norm(x, weight):
 
 
 def stock(kind, x, weight, bias, residual):
-    if kind == "added":
-        return residual + F.linear(x, weight, bias)
+    if kind in ("added", "plain"):
+        return residual * (kind == "added") + F.linear(x, weight, bias)
     product = F.linear(stock_norm(x, torch.ones_like(x[0])), weight, bias)
     gate, up = product.chunk(2, 1)
     return product if kind == "normed" else (F.gelu(gate, approximate="tanh") if kind == "gelu" else F.silu(gate)) * up
@@ -35,6 +35,8 @@ def ours(kind, x, weight, bias, residual):
     if kind == "added":
         custom_ops.add_linear(x, weight, bias, residual)
         return residual
+    if kind == "plain":
+        return custom_ops.plain_linear(x, weight, bias)
     return custom_ops.norm_linear(x, weight, bias, EPS, kind != "normed", kind == "gelu")
 
 
@@ -67,7 +69,7 @@ class TestAroundTheLibrarysProduct:
         monkeypatch.setattr(backends, "triton_or_torch", lambda _: backend)
         monkeypatch.setattr(linear, "_tiling", lambda *_: None)
 
-    @pytest.mark.parametrize("kind", ["normed", "gated", "gelu", "added"])
+    @pytest.mark.parametrize("kind", ["normed", "gated", "gelu", "added", "plain"])
     def test_product(self, kind, dtype):
         check_product(kind, 4, 1100, 72, dtype)
 
@@ -85,7 +87,7 @@ class TestAroundTheLibrarysProduct:
 
 @pytest.mark.gpu
 @needs_sm_90
-@pytest.mark.parametrize("kind", ["normed", "gated", "gelu", "added"])
+@pytest.mark.parametrize("kind", ["normed", "gated", "gelu", "added", "plain"])
 class TestCuteKernel:
     @pytest.fixture(autouse=True)
     def strict(self, monkeypatch):
@@ -99,8 +101,8 @@ class TestCuteKernel:
 
     @pytest.mark.parametrize("rows", [8, 64, 256])
     def test_as_chosen_for_a_real_layer(self, kind, rows):
-        shape = {"normed": (1152, 896), "gated": (4864, 896), "gelu": (2560, 960), "added": (896, 4864)}[kind]
-        assert tiling.choose(kind.replace("gelu", "gated"), rows, *shape, 132)
+        shape = {"normed": (1152, 896), "gated": (4864, 896), "gelu": (2560, 960)}.get(kind, (896, 4864))
+        assert tiling.choose({"gelu": "gated", "plain": "added"}.get(kind, kind), rows, *shape, 132)
         check_product(kind, rows, *shape, biased=kind == "normed")
 
 

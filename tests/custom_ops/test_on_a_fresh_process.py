@@ -1,8 +1,5 @@
 """What needs a process of its own on a GPU: compute-sanitizer, and the cache of compiled kernels."""
 
-import os
-import shutil
-import subprocess
 import sys
 
 import pytest
@@ -11,8 +8,10 @@ import torch
 import custom_ops
 from custom_ops import backends, linear
 from tests.custom_ops import cases
+from tests.custom_ops.sanitizer import assert_clean, run_module
 
 pytestmark = pytest.mark.gpu
+MODULE = "tests.custom_ops.test_on_a_fresh_process"
 ON_GPU = {"dtype": torch.bfloat16, "device": "cuda"}
 
 
@@ -41,37 +40,24 @@ def call_every_kernel():
     for tile in [(16, 24, 1), (64, 32, 4)] if torch.cuda.get_device_capability()[0] == 9 else []:
         linear._tiling = cases.tiled_as(tile)
         custom_ops.norm_linear(x, weight, bias, 0.1, True)
+        custom_ops.plain_linear(x, weight, None)
         custom_ops.add_linear(x, weight, None, torch.zeros(21, 400, **ON_GPU))
     torch.cuda.synchronize()
 
 
-def run(function, *tool, **environment):
-    environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "DRGRPO_STRICT": "1"}
-    command = [*tool, sys.executable, "-P", __file__, function.__name__]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[:4000] + done.stderr[-4000:]
-    return done
-
-
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_clean_under_compute_sanitizer(tool):
-    options = f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no", "--kernel-name-exclude=kns=at6native"
-    # A product's threads each make their own barriers, which overflows synccheck's table of them even at 64.
-    options += ("--num-cuda-barriers=1024",)
-    # Inside the allocator's large blocks, an access out of bounds would go unseen.
-    done = run(call_every_kernel, "compute-sanitizer", *options, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
-    assert " 0 errors" in done.stdout or "(0 errors, 0 warnings)" in done.stdout
+    assert_clean(MODULE, tool, "call_every_kernel")
 
 
 def test_a_build_is_kept_on_disk_and_made_again_if_damaged(tmp_path):
-    first = run(attend, DRGRPO_CACHE_DIR=str(tmp_path))
+    first = run_module(MODULE, "attend", DRGRPO_CACHE_DIR=str(tmp_path))
     (library,) = tmp_path.iterdir()
     written = library.stat().st_mtime_ns
-    assert run(attend, DRGRPO_CACHE_DIR=str(tmp_path)).stdout == first.stdout
+    assert run_module(MODULE, "attend", DRGRPO_CACHE_DIR=str(tmp_path)).stdout == first.stdout
     assert library.stat().st_mtime_ns == written
     library.write_bytes(b"damaged")
-    third = run(attend, DRGRPO_CACHE_DIR=str(tmp_path))
+    third = run_module(MODULE, "attend", DRGRPO_CACHE_DIR=str(tmp_path))
     assert third.stdout == first.stdout and "again, because it did not load" in third.stderr
 
 
