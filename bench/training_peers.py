@@ -117,7 +117,7 @@ def trl_vllm_trainer(work, config, callback, max_steps, **settings):
         model = random_model(work.shape, dtype=torch.bfloat16 if work.lora_rank else torch.float32)
         # vLLM reads the config there, and is sent the weights before each rollout.
         model.name_or_path = vllm_peers.config_folder(work.shape)
-        options |= vllm_peers.RANDOM_WEIGHTS
+        options |= vllm_peers.RANDOM_WEIGHTS | vllm_peers.OPTIONS.get(work.shape, {})
         tokenizer, reward, rows, longest_prompt = numbers_tokenizer(model), alternating, examples(), LONGEST_PROMPT
     else:
         model = AutoModelForCausalLM.from_pretrained(config.model, dtype=torch.float32)
@@ -161,6 +161,9 @@ def trl_vllm_trainer(work, config, callback, max_steps, **settings):
 def trl_vllm_steps(name):
     work, clock = TRAININGS[name], _Clock()
     trainer = trl_vllm_trainer(work, _config(work), clock, work.count)
+    if trainer.model.config.model_type == "qwen3_5_text":
+        # vLLM takes the names that these weights have in the whole model.
+        trainer.vllm_generation._fix_param_name_to_vllm = lambda name: name.replace("model.", "model.language_model.")
     clock.watch(trainer.vllm_generation, "sync_weights", "sync_time")
     clock.watch(trainer.vllm_generation.llm, "generate", "rollout_time")
     clock.watch(trainer, "_calculate_rewards", "reward_time")

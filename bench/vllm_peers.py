@@ -1,4 +1,6 @@
-"""vLLM's rollouts at their best: CUDA graphs and prefix caching, with no detokenizing and no log-probabilities.
+"""vLLM's rollouts at their best: CUDA graphs, with no detokenizing and no log-probabilities.
+
+Prefix caching is left at its default, which is on for all but hybrids.
 
 DRGRPO_BENCH_PEER_PATH, if set, is the PYTHONPATH of the processes that load vLLM.
 """
@@ -8,6 +10,7 @@ import os
 import sys
 import tempfile
 
+from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from bench import workload
@@ -24,6 +27,8 @@ ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
 }
 RANDOM_WEIGHTS = {"load_format": "dummy", "skip_tokenizer_init": True}
+# Leave out the vision tower. The default prefill of the delta rule is FlashInfer's, which takes minutes to build.
+OPTIONS = {"Qwen3.5-0.8B": {"language_model_only": True, "gdn_prefill_backend": "triton"}}
 # Given its cache in bytes, vLLM only checks that this share of the card is free. So several can share one.
 MEMORY_SHARE = 0.05
 
@@ -32,6 +37,15 @@ def config_folder(shape):
     """All that vLLM needs for random weights."""
     config, folder = workload.model_config(shape), tempfile.mkdtemp()
     config.architectures, config.dtype = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]], "bfloat16"
+    if config.model_type == "lfm2":
+        # Published configs repeat the size under the names that vLLM reads.
+        config.block_dim = config.conv_dim = config.hidden_size
+    if config.model_type == "qwen3_5_text":
+        # As published, and as ours is.
+        config.mamba_ssm_dtype = "float32"
+        # vLLM knows it only as part of a model that also sees.
+        whole = {"architectures": ["Qwen3_5ForConditionalGeneration"], "dtype": config.dtype}
+        config = AutoConfig.for_model("qwen3_5", text_config=config, tie_word_embeddings=True, **whole)
     config.save_pretrained(folder)
     return folder
 
@@ -43,8 +57,7 @@ def vllm_rollouts(shape):
     works = [work for work in ROLLOUTS.values() if work.shape == shape]
     llm = LLM(
         config_folder(shape),
-        **RANDOM_WEIGHTS,
-        enable_prefix_caching=True,
+        **RANDOM_WEIGHTS | OPTIONS.get(shape, {}),
         max_num_seqs=max(work.rows for work in works),
         max_model_len=max(work.longest_prompt + work.limit for work in works),
         kv_cache_memory_bytes=CACHE_GIB[shape] << 30,
