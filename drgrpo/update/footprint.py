@@ -70,6 +70,7 @@ class Passes:
     fixed: int
     """Whatever the tokens: gradients that autograd holds, and a dequantized weight."""
     given_tokens: int | None
+    enough_tokens: int = _ENOUGH_TOKENS
 
     @classmethod
     def packed(cls, model: Any, config: Config, dtype: torch.dtype, device: torch.device) -> "Passes":
@@ -90,7 +91,10 @@ class Passes:
         recomputing = Footprint(token + len(layers) * hidden * dtype.itemsize, *head, row)
         under_autograd = [layer.module for layer, plain in zip(layers, by_hand, strict=True) if not plain]
         fixed = _gradient_bytes(under_autograd, config, dtype) + dequantized_bytes(model, dtype)
-        return cls(None if config.gradient_checkpointing else keeping, recomputing, fixed, config.micro_batch_tokens)
+        # With fla-core's launches, a delta net takes the host twice as long as the GPU at the usual size.
+        enough = _ENOUGH_TOKENS * (2 if any(states) else 1)
+        kept = None if config.gradient_checkpointing else keeping
+        return cls(kept, recomputing, fixed, config.micro_batch_tokens, enough)
 
     @classmethod
     def padded(cls, model: Any, config: Config, dtype: torch.dtype, device: torch.device, is_chunked: bool) -> "Passes":
@@ -129,7 +133,7 @@ class Passes:
         if self.given_tokens:
             return MicroBatches(self.given_tokens, recomputes, footprint)
         memory = max(int((free - self.fixed) * _USABLE_SHARE), 0)
-        useful = max(_ENOUGH_TOKENS, self.fastest.tokens_within(_SMALL_MEMORY))
+        useful = max(self.enough_tokens, self.fastest.tokens_within(_SMALL_MEMORY))
         return MicroBatches(min(useful, footprint.tokens_within(memory)), recomputes, footprint, memory)
 
     def within(self, memory: int) -> MicroBatches:

@@ -32,7 +32,7 @@ class RecurrentLayout:
         if recurrence.delta:
             place_of = {prompt.own: place for place, prompt in enumerate(prompts)}
             self.prompt_of = upload(np.array([place_of[each.prefix] for each in completions], np.int64), device)
-            self.order, self.inverse = upload(order, device), upload(order.argsort(), device)
+            self.order = upload(order, device)
             self.prompts, self.completions = _bounds(prompts, device), _bounds(completions, device)
 
 
@@ -60,7 +60,9 @@ def recur(x: Tensor, recurrence: Recurrence, layout: RecurrentLayout) -> Tensor:
         return ops.packed_conv(x, weight, bias, *layout.conv_tables, gated=True)
     qkv, norm_gate, gates = x.split([shape.channels, shape.heads * shape.value_size, 2 * shape.heads], dim=1)
     qkv = ops.packed_conv(qkv, weight, bias, *layout.conv_tables, gated=False)
-    heads = _delta_rule(qkv, gates.index_select(0, layout.order), delta, layout).index_select(0, layout.inverse)
+    heads = _delta_rule(qkv, gates.index_select(0, layout.order), delta, layout)
+    # The gradient of a gather would be added atomically.
+    heads = torch.empty_like(heads).index_copy_(0, layout.order, heads)
     return ops.gated_norm(heads, norm_gate.view(heads.shape), delta.norm.weight, delta.eps).flatten(1)
 
 

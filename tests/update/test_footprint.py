@@ -80,3 +80,10 @@ def test_a_hybrids_states_count_against_the_memory(monkeypatch):
     # Their tokens alone would make one micro-batch.
     saved_batch(model, rewards=[[1.0, 0.0] * 8], lengths=[[2] * 16], prompt_lengths=[3]).step(updater)
     assert max(rows for rows, _ in seen) < 16 == sum(rows for rows, _ in seen)
+
+
+@pytest.mark.parametrize(("family", "tokens"), [("qwen2", 9216), ("lfm2", 9216), ("qwen3_5_text", 18432)])
+def test_with_ample_memory_a_delta_net_takes_larger_micro_batches(monkeypatch, family, tokens):
+    monkeypatch.setattr("drgrpo.update.footprint._SMALL_MEMORY", 0)
+    passes = make_updater(small_model(family))._policy._passes
+    assert passes.on_a_gpu(1 << 40, longest=100, total=100_000).tokens == tokens
