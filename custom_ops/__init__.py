@@ -13,7 +13,7 @@ from .nf4 import add_nf4_linear, dequantize_nf4
 from .norm import add_rms_norm, rms_norm
 from .packed_conv import packed_conv, readers_of
 from .prefill import prefill_attention
-from .recurrent import causal_conv, gated_delta
+from .recurrent import backlog_shape, causal_conv, gated_delta
 from .reference.attention import PAGE_SIZE, rotate
 from .reference.nf4 import NF4_BLOCK, SCALE_GROUP, Nf4
 from .reference.sampling import scramble
@@ -35,6 +35,7 @@ __all__ = [
     "add_nf4_linear",
     "add_rms_norm",
     "advance",
+    "backlog_shape",
     "building_ahead",
     "causal_conv",
     "decode_attention",

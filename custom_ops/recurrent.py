@@ -43,13 +43,14 @@ def causal_conv(
     return kernels.causal_conv(x, weight, bias, histories, index, lengths, starts, gated)
 
 
-@torch.library.custom_op("drgrpo::gated_delta", mutates_args=("states",))
+@torch.library.custom_op("drgrpo::gated_delta", mutates_args=("states", "backlogs"))
 def gated_delta(
     qkv: Tensor,
     gates: Tensor,
     log_rate: Tensor,
     step_bias: Tensor,
     states: Tensor,
+    backlogs: Tensor,
     index: Tensor,
     lengths: Tensor,
     starts: Tensor | None,
@@ -63,6 +64,8 @@ def gated_delta(
     gates: [tokens, 2 * heads], b and then a.
     log_rate, step_bias: [heads].
     states: [states, heads, value size, key size], in float32 or wider.
+    backlogs: [states, *backlog_shape], zeros at first and copied with the states. A back end may leave a few tokens'
+        updates there. After a call with `starts`, the states of its busy rows lack none.
     index, lengths, starts: int64 [rows].
     The result is [tokens, heads, value size].
     """
@@ -75,9 +78,15 @@ def gated_delta(
     check("log_rate", log_rate, None, (heads,))
     check("step_bias", step_bias, None, (heads,))
     check("states", states, torch.promote_types(qkv.dtype, torch.float32), states.shape)
-    check_contiguous(states=states)
+    check("backlogs", backlogs, states.dtype, (len(states), *backlog_shape(heads, value_size, key_size)))
+    check_contiguous(states=states, backlogs=backlogs)
     kernels = backends.triton_or_reference("recurrent", qkv.device)
-    return kernels.gated_delta(qkv, gates, log_rate, step_bias, states, index, lengths, starts)
+    return kernels.gated_delta(qkv, gates, log_rate, step_bias, states, backlogs, index, lengths, starts)
+
+
+def backlog_shape(heads: int, value_size: int, key_size: int) -> tuple[int, int, int]:
+    """For each head, three tokens' updates, and a row for their decays and their count."""
+    return heads, 4, key_size + value_size
 
 
 @causal_conv.register_fake

@@ -60,6 +60,7 @@ def gated_delta(
     log_rate: Tensor,
     step_bias: Tensor,
     states: Tensor,
+    _backlogs: Tensor,
     index: Tensor,
     lengths: Tensor,
     starts: Tensor | None,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from custom_ops import PAGE_SIZE
+from custom_ops import PAGE_SIZE, backlog_shape
 
 from ..models.spec import Shape
 from ..utils.errors import BudgetError
@@ -99,7 +99,8 @@ def costs_of(shape: Shape, dtype: torch.dtype) -> Costs:
     row = logits_and_activations * dtype.itemsize + shape.vocabulary
     keys_and_values = 2 * sum(layer.kv_heads * layer.head_size for layer in shape.layers)
     histories = sum(math.prod(recurrence.history) for recurrence in shape.recurrences) * dtype.itemsize
-    states = sum(math.prod(recurrence.state) for recurrence in shape.recurrences) * state_dtype(dtype).itemsize
+    floats = sum(math.prod(x.state) + math.prod(backlog_shape(*x.state)) for x in shape.recurrences)
+    states = floats * state_dtype(dtype).itemsize
     return Costs(row=row, page=keys_and_values * PAGE_SIZE * dtype.itemsize, state=histories + states)
 
 

@@ -54,8 +54,8 @@ class Decoder:
     weights: Weights
     rope: Tensor
     """[positions, tables, 2, head size]"""
-    cache: list[tuple[Tensor, Tensor]]
-    """Each layer's keys and values [pages, KV heads, PAGE_SIZE, head size], or its histories and states."""
+    cache: list[tuple[Tensor, ...]]
+    """Each layer's keys and values [pages, KV heads, PAGE_SIZE, head size], or histories, states and backlogs."""
 
     def abridged(self) -> "Decoder":
         """One layer of each kind, which between them call every kernel that the whole does."""
@@ -140,14 +140,14 @@ def _attend(qkv: Tensor, shape: LayerShape, index: int, attend: Attend) -> Tenso
     return (attended * gate.sigmoid() if shape.has_output_gate else attended).flatten(1)
 
 
-def _recur(x: Tensor, layer: Layer, shape: RecurrenceShape, stored: tuple[Tensor, Tensor], states: States) -> Tensor:
+def _recur(x: Tensor, layer: Layer, shape: RecurrenceShape, stored: tuple[Tensor, ...], states: States) -> Tensor:
     """A recurrence, from its first product to its last one's input."""
-    histories, delta_states = stored
+    histories, *of_the_rule = stored
     if not shape.heads:
         return ops.causal_conv(x, layer.conv, layer.conv_bias, histories, *states, gated=True)
     qkv, norm_gate, gates = x.split((shape.channels, shape.heads * shape.value_size, 2 * shape.heads), dim=1)
     qkv = ops.causal_conv(qkv, layer.conv, layer.conv_bias, histories, *states, gated=False)
-    heads = ops.gated_delta(qkv, gates, layer.log_rate, layer.step_bias, delta_states, *states)
+    heads = ops.gated_delta(qkv, gates, layer.log_rate, layer.step_bias, *of_the_rule, *states)
     return ops.gated_norm(heads, norm_gate.reshape(heads.shape), layer.delta_norm, shape.eps).flatten(1)
 
 

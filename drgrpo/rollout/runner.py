@@ -30,14 +30,15 @@ _TAIL_SIZES = (1, 2, 4)
 _IDLE_ROW = np.array([-1 if field == "slot" else 0 for field in Rows._fields])
 
 
-def _new_cache(layer: LayerShape, capacity: Capacity, like: Tensor) -> tuple[Tensor, Tensor]:
+def _new_cache(layer: LayerShape, capacity: Capacity, like: Tensor) -> tuple[Tensor, ...]:
     if not layer.recurrence:
         size = capacity.pages + 1, layer.kv_heads, ops.PAGE_SIZE, layer.head_size
         return like.new_empty(size), like.new_empty(size)
     histories = like.new_empty(capacity.states + 1, *layer.recurrence.history)
     states = like.new_empty(capacity.states + 1, *layer.recurrence.state, dtype=state_dtype(like.dtype))
-    histories[EMPTY_STATE] = states[EMPTY_STATE] = 0
-    return histories, states
+    backlogs = states.new_empty(len(states), *ops.backlog_shape(*layer.recurrence.state))
+    histories[EMPTY_STATE] = states[EMPTY_STATE] = backlogs[EMPTY_STATE] = 0
+    return histories, states, backlogs
 
 
 class Runner:

@@ -28,6 +28,7 @@ class Delta(NamedTuple):
     log_rate: Tensor
     step_bias: Tensor
     states: Tensor
+    backlogs: Tensor
     index: Tensor
     lengths: Tensor
     starts: Tensor | None
@@ -78,7 +79,8 @@ def delta_case(tokens=1, key_size=72, value_size=20, dtype=torch.float32, device
     qkv, gates = torch.randn(3 * tokens, 4 * (key_size + value_size), **kind), _view(3 * tokens, 8, **kind)
     log_rate, step_bias = torch.tensor([[-2, 0, 5, -4], [0, 1, -7, 30]], **kind)
     states = torch.randn(STATES, 4, value_size, key_size, device=device)
-    return Delta(qkv, gates, log_rate, step_bias, states, *_rows(tokens, device))
+    backlogs = states.new_zeros(STATES, *custom_ops.backlog_shape(*states.shape[1:]))
+    return Delta(qkv, gates, log_rate, step_bias, states, backlogs, *_rows(tokens, device))
 
 
 def norm_case(size=24, dtype=torch.float32, device="cpu"):

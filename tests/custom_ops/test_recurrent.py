@@ -97,10 +97,23 @@ class TestAgainstStock:
         case = conv_case(tokens, gated, taps=taps, dtype=dtype, device=KERNEL_DEVICE)
         check_step(custom_ops.causal_conv, stock_conv, case, case.histories)
 
-    @pytest.mark.parametrize("tokens", [1, 3])
-    def test_gated_delta(self, dtype, tokens):
-        case = delta_case(tokens, dtype=dtype, device=KERNEL_DEVICE)
+    def test_gated_delta(self, dtype):
+        case = delta_case(3, dtype=dtype, device=KERNEL_DEVICE)
         check_step(custom_ops.gated_delta, stock_delta, case, case.states)
+
+    def test_gated_delta_goes_on_from_its_backlog(self, dtype):
+        """Decoding fills it and starts again, a row pauses, and prefill finds it part full and leaves it empty."""
+        first = delta_case(dtype=dtype, device=KERNEL_DEVICE)
+        before, plain, exact = first.states.clone(), first.states.clone(), widened(first).states.clone()
+        for step, tokens in enumerate([1, 1, 1, 1, 1, 1, 2, 1, 2]):
+            case = delta_case(tokens, dtype=dtype, device=KERNEL_DEVICE)
+            case.lengths[2] *= step != 2
+            stock_out, plain = stock_delta(case._replace(states=plain))
+            exact_out, exact = stock_delta(widened(case)._replace(states=exact))
+            out = custom_ops.gated_delta(*case._replace(states=first.states, backlogs=first.backlogs))
+            assert_within_twice(out, stock_out, exact_out)
+        assert_within_twice(first.states, plain, exact)
+        assert first.states[::2].equal(before[::2]) and not first.backlogs[::2].any()
 
     def test_gated_norm(self, dtype):
         check_gradients(custom_ops.gated_norm, stock_norm, norm_case(dtype=dtype, device=KERNEL_DEVICE))
@@ -181,6 +194,7 @@ def test_without_fla_half_precision_on_a_gpu_says_what_to_install(monkeypatch):
         ("causal_conv", conv_case()._replace(index=torch.zeros(2, dtype=torch.int64)), "index must be"),
         ("gated_delta", delta_case()._replace(qkv=torch.zeros(3, 100)), "are not q, k and v"),
         ("gated_delta", delta_case()._replace(states=delta_case().states.half()), "states must be"),
+        ("gated_delta", delta_case()._replace(backlogs=torch.zeros(5, 4, 4, 8)), "backlogs must be"),
         ("gated_norm", norm_case()._replace(weight=torch.zeros(5)), "weight must be"),
     ],
 )
