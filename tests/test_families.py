@@ -128,12 +128,19 @@ def test_generate_runs_qwens_text_on_the_engine_beside_a_vision_tower(strict):
     assert generate(model).equal(expected) and ModelEngine.of(model)._fused.runner
 
 
-def test_generate_is_right_with_a_vision_tower():
-    model = gemma_with_vision()
-    expected = generate(model)
+def test_generate_runs_gemmas_text_on_the_engine_and_its_images_as_before(monkeypatch):
+    model, reasons = gemma_with_vision(), []
+    monkeypatch.setattr("drgrpo.hf.call.Call.report_slow_path", lambda _, reason: reasons.append(reason))
+    model.config.image_token_id = 5
+    ids = torch.tensor([[7, *[5] * model.config.mm_tokens_per_image, 8]])
+    image = {"input_ids": ids, "token_type_ids": (ids == 5).long(), "pixel_values": torch.randn(1, 3, 256, 256)}
+    expected, of_the_image = generate(model), model.generate(**image, max_new_tokens=3)
     with pytest.warns(drgrpo.SlowPathWarning, match="Siglip"):
         model.set_attn_implementation("drgrpo")
-    assert generate(model).equal(expected)
+    assert generate(model).equal(expected) and ModelEngine.of(model)._fused.runner
+    assert model.generate(**image, max_new_tokens=3).equal(of_the_image)
+    assert generate(model, cache_implementation="static", disable_compile=True).equal(expected)
+    assert len(reasons) == 2 and "is given" in reasons[0] and "prepares its own inputs" in reasons[1]
 
 
 @pytest.mark.parametrize("family", ["phi3", "gemma3_text", *HYBRIDS])

@@ -24,7 +24,7 @@ def decode(call: Call) -> Any:
     attention.follow_config(call.model)
 
     if _is_hybrid(call.model):
-        return _decode_hybrid(call)
+        return _decode_without_the_op(call)
     if call.has_callers_cache:
         _check_room(call)
         return call.run_stock_loop()
@@ -35,6 +35,8 @@ def decode(call: Call) -> Any:
         # transformers would cut its cache and its masks by a window that the model itself never reads.
         sequences = routing.try_engine(call) if is_plain and not _why_cache_must_stay(call) else None
         return call.run_stock_loop(DynamicCache()) if sequences is None else sequences
+    if is_plain and _has_tower(call.model):
+        return _decode_without_the_op(call)
     if reason := _why_cache_must_stay(call):
         call.report_slow_path(f"{reason}, so `generate` runs as it does with sdpa")
         return call.run_stock_loop()
@@ -54,7 +56,12 @@ def _is_hybrid(model: Any) -> bool:
     return bool(family and family.recurrence)
 
 
-def _decode_hybrid(call: Call) -> Any:
+def _has_tower(model: Any) -> bool:
+    family = family_of(model)
+    return bool(family and family.is_class(model, family.with_vision))
+
+
+def _decode_without_the_op(call: Call) -> Any:
     """What the engine does not take runs as with `sdpa`."""
     if call.has_callers_cache or call.cache is None or call.config.cache_implementation is not None:
         return call.run_stock_loop()
@@ -93,6 +100,8 @@ def _why_cache_must_stay(call: Call) -> str | None:
     is_known = (
         family and family.is_class(model, family.causal_lm) and call.slots_needed <= family.cache_limit(model.config)
     )
+    # What a tower's model prepares is for images, which the engine refuses and a static cache may not take.
+    is_known = is_known or (_has_tower(model) and call.config.cache_implementation is None)
     if prepare_inputs is not (type(model) if is_known else GenerationMixin).prepare_inputs_for_generation:
         return "the model prepares its own inputs, as with prompt tuning"
     if model._compiled_call_impl is not None or hasattr(model.forward, "_torchdynamo_orig_callable"):
