@@ -1,6 +1,7 @@
 """LoRA, through peft."""
 
 import copy
+import re
 import sys
 from typing import Any
 
@@ -26,7 +27,7 @@ def has_inner_adapter(model: Any) -> bool:
 
 
 def with_adapter(model: Any, config: Config) -> Any:
-    """`model` with the adapter that `config` asks for on each linear layer but the head and a tower's."""
+    """`model` with the adapter that `config` asks for on each linear layer but the head, routers and a tower's."""
     if has_adapter(model) and len(model.active_adapters) > 1:
         raise UsageError("The model has several active adapters, and peft loads one: merge all but the one to train.")
     if has_inner_adapter(model) and config.save_merged:
@@ -58,8 +59,10 @@ def _with_new_adapter(model: Any, config: Config) -> Any:
     assert config.lora_rank is not None
     alpha = config.lora_rank if config.lora_alpha is None else config.lora_alpha
     lora = LoraConfig(task_type="CAUSAL_LM", r=config.lora_rank, lora_alpha=alpha, target_modules="all-linear")
-    if any(is_in_tower(name) for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)):
-        lora.exclude_modules = TOWER_MODULES
+    linears = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    # Some routers of experts are linear layers that return their choices too, which peft can't add to.
+    left_out = [re.escape(name) for name, module in linears.items() if type(module).__name__.endswith("Router")]
+    lora.exclude_modules = "|".join(left_out + [TOWER_MODULES] * any(map(is_in_tower, linears))) or None
     # peft draws the adapter on the CPU, whatever the model's device.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, MambaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, MambaConfig
 
 from drgrpo.utils.errors import UsageError
 from tests.update.helpers import backward_by_hand, distance, gradients, make_updater, masters, saved_batch, small_model
@@ -89,3 +89,14 @@ def test_a_model_that_peft_cannot_adapt_whole_is_refused_with_the_way_out():
     model = AutoModelForCausalLM.from_config(MambaConfig(vocab_size=16, hidden_size=8, num_hidden_layers=1))
     with pytest.raises(UsageError, match=r"of a MambaForCausalLM .*out_proj.*: pass a PeftModel"):
         make_updater(model, lora_rank=2)
+
+
+@pytest.mark.filterwarnings("ignore:.*padded rows")
+@pytest.mark.parametrize("family", ["llama4_text", "phimoe"])
+def test_a_router_that_is_a_linear_layer_gets_no_adapter(family):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "intermediate_size_mlp": 32, "head_dim": 16, "vocab_size": 97}
+    counts = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 2}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes, **counts, pad_token_id=0))
+    batch, updater = saved_batch(model), make_updater(model, lora_rank=4)
+    assert batch.step(updater)["grad_norm"] > 0
+    assert not any("router" in name for name in masters(updater))
