@@ -86,7 +86,7 @@ def gated_delta(
 
 def backlog_shape(heads: int, value_size: int, key_size: int) -> tuple[int, int, int]:
     """For each head, three tokens' updates, and a row for their decays and their count."""
-    return heads, 4, key_size + value_size
+    return heads, 4, max(key_size + value_size, 4)
 
 
 @causal_conv.register_fake

@@ -192,6 +192,7 @@ def gated_delta_kernel(
     RUN: tl.constexpr,
     VALUES: tl.constexpr,
     ENTRIES: tl.constexpr,
+    WIDTH: tl.constexpr,
     EPS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
@@ -203,7 +204,6 @@ def gated_delta_kernel(
     q_columns, v_columns = head // (HEADS // KEY_HEADS) * KEY_SIZE + key_dims, head * VALUE_SIZE + value_dims
     K_START: tl.constexpr = KEY_HEADS * KEY_SIZE
     COLUMNS: tl.constexpr = 2 * K_START + HEADS * VALUE_SIZE
-    WIDTH: tl.constexpr = KEY_SIZE + VALUE_SIZE
     await_previous_kernel(DEPENDENT)
     first, length, width = _span(row, lengths, starts)
     results = out + first * HEADS * VALUE_SIZE + v_columns
@@ -313,7 +313,9 @@ def gated_delta(
         RUN=min(keys, _RUN) if starts is None else keys,
         VALUES=values,
         ENTRIES=backlogs.shape[2] - 1,
+        WIDTH=backlogs.shape[3],
         EPS=UNIT_EPS,
+        # With a second warp, one could store the count before the other had loaded it.
         num_warps=1,
     )
     return out

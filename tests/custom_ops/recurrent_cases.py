@@ -116,6 +116,15 @@ def call_every_kernel(device):
             getattr(torch.ops.drgrpo, name)(*case)
 
 
+def go_round_the_backlog(device):
+    """Decoding uses each of its entries, and prefill finds it part full."""
+    first = delta_case(dtype=torch.bfloat16, device=device)
+    for tokens in (1, 1, 1, 1, 1, 5):
+        case = delta_case(tokens, dtype=torch.bfloat16, device=device)
+        custom_ops.gated_delta(*case._replace(states=first.states, backlogs=first.backlogs))
+
+
 if __name__ == "__main__":
     call_every_kernel("cuda")
+    go_round_the_backlog("cuda")
     torch.cuda.synchronize()

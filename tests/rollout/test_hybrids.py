@@ -11,10 +11,12 @@ from drgrpo.models.spec import describe
 from drgrpo.rollout import runner
 from drgrpo.rollout.capacity import Capacity, costs_of
 from drgrpo.rollout.scheduler import Scheduler
+from drgrpo.rollout.states import EMPTY_STATE
 from drgrpo.utils import cuda_graphs
+from tests.custom_ops.cases import ON_GPU
 from tests.models import HYBRIDS, tiny_model
 from tests.rollout.test_engine import PROMPTS, Letters, assert_scored_alike
-from tests.rollout.test_sequences import converse, errors_against_stock
+from tests.rollout.test_sequences import converse, errors_against_stock, run_out
 
 # Some turns end at a string, some at an EOS id, and some at a string that an EOS id follows within the burst.
 STOPS = drgrpo.SamplingParams(eos_token_id=range(2, 8), stop_strings=["ab", "cc"])
@@ -45,6 +47,29 @@ def test_turns_that_stop_strings_end_are_the_same_in_a_cramped_cache(device, fam
 def test_a_sequence_with_no_siblings_starts_again_after_a_stop_string():
     model = tiny_model("qwen3_5_text")
     assert errors_against_stock(model, converse(drgrpo.Engine(model, Letters()), STOPS, n=1)).max() < 1e-4
+
+
+@pytest.mark.skipif(ON_GPU, reason="there the other tests run the kernel")
+def test_a_backlog_goes_wherever_its_state_does(monkeypatch):
+    """The reference keeps none, so the kernel stands in. A state that is read before it is written shows."""
+    kernels = pytest.importorskip("custom_ops.triton_kernels.recurrent")
+    monkeypatch.setattr("custom_ops.reference.recurrent.gated_delta", kernels.gated_delta)
+    new_cache = runner._new_cache
+
+    def poisoned(layer, *arguments):
+        cache = new_cache(layer, *arguments)
+        for stored in cache if layer.recurrence else ():
+            stored[EMPTY_STATE + 1 :] = 1
+        return cache
+
+    monkeypatch.setattr(runner, "_new_cache", poisoned)
+    model = tiny_model("qwen3_5_text", linear_num_key_heads=1, linear_num_value_heads=1)
+    engine, short_turns = drgrpo.Engine(model), drgrpo.SamplingParams(eos_token_id=range(2, 30))
+    sequences = engine.add([[11, 12, 13]], 2, 20, short_turns, seed=0, keep_cache=True)
+    for sequence in run_out(engine):
+        engine.extend(sequence, [20, 21])
+    run_out(engine)
+    assert errors_against_stock(model, [sequence.trajectory() for sequence in sequences]).max() < 1e-4
 
 
 @pytest.mark.parametrize(
