@@ -1,8 +1,8 @@
 """How the CuteDSL product divides a shape among blocks, or that cuBLAS is faster.
 
 A rule serves any shape on any card. Its constants were fitted to timings of whole layers. Neighbouring kernels overlap
-and compete for shared memory, which no rule predicts, so for a few small models a search has found tilings that are up
-to a tenth faster. `python -m bench.tune_products` writes those to `tilings.json`.
+and compete for shared memory, which no rule predicts, so for a few models a search has found tilings that are up to a
+tenth faster. `python -m bench.tune_products` writes those to `tilings.json`.
 """
 
 import functools

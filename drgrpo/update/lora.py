@@ -27,7 +27,7 @@ def has_inner_adapter(model: Any) -> bool:
 
 
 def with_adapter(model: Any, config: Config) -> Any:
-    """`model` with the adapter that `config` asks for on each linear layer but the head, routers and a tower's."""
+    """`model` with the adapter that `config` asks for on each linear layer but the head, a tower's and some routers."""
     if has_adapter(model) and len(model.active_adapters) > 1:
         raise UsageError("The model has several active adapters, and peft loads one: merge all but the one to train.")
     if has_inner_adapter(model) and config.save_merged:
