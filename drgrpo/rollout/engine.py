@@ -164,7 +164,9 @@ class Engine:
             stored, may_have_changed = sequence.length - 1, self._weights_may_have_changed()
             sequence.append_given(tokens)
             self._sequences[sequence] = None
-            if not self._fused.resume(sequence, stored) or may_have_changed:
+            has_cache = self._fused.resume(sequence, stored)
+            is_queued = has_cache or (not self._rereads_at_rest and self._fused.join([sequence]))
+            if may_have_changed or not is_queued:
                 self._loop = None
 
     def drop(self, sequence: Sequence) -> None:

@@ -15,8 +15,10 @@ import drgrpo
 from drgrpo.models.spec import describe
 from drgrpo.rollout import StockEngine, prefill, runner, stock
 from drgrpo.rollout.capacity import Capacity, costs_of
+from drgrpo.rollout.engine import BatchEngine
 from drgrpo.rollout.scheduler import Scheduler
 from drgrpo.rollout.sequence import StringStops
+from drgrpo.rollout.weights import WeightReader
 from drgrpo.utils import cuda_graphs
 from tests.models import FAMILIES, HYBRIDS, tiny_model
 from tests.rollout.test_engine import PROMPTS, Letters
@@ -97,6 +99,20 @@ def test_turns_are_right_in_padded_batches_that_cut_rows_in_two(family, monkeypa
         monkeypatch.setattr(prefill, name, value)
     model = tiny_model(family)
     assert errors_against_stock(model, converse(drgrpo.Engine(model))).max() < 1e-4
+
+
+def test_a_trainers_engine_reads_the_weights_once_though_paused_sequences_lose_their_pages(monkeypatch):
+    reads, read, model = [], WeightReader.read, tiny_model()
+    monkeypatch.setattr(WeightReader, "read", lambda *arguments: reads.append(1) or read(*arguments))
+    engine = BatchEngine(model, memory_budget=Capacity(2, 4).bytes(costs_of(describe(model).shape, torch.float32)))
+    sequences = engine.add([[7, 8, 9]], 8, 60, TURNS, seed=0, keep_cache=True)
+    paused = [sequence for sequence in run_out(engine) if sequence.room > 2]
+    assert len(engine._fused._scheduler.paused) < len(paused)
+    for sequence in paused:
+        engine.extend(sequence, [20, 21])
+    run_out(engine)
+    assert len(reads) == 1
+    assert errors_against_stock(model, [sequence.trajectory() for sequence in sequences]).max() < 1e-4
 
 
 def test_attention_is_told_of_every_page_that_neighbours_share_and_of_no_other(monkeypatch):
