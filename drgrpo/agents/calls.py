@@ -3,13 +3,11 @@
 import asyncio
 import contextlib
 import inspect
-import queue
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from ..rewards.calls import event_loop
+from ..utils.threads import event_loop
 
 
 class Call(NamedTuple):
@@ -24,10 +22,6 @@ class Outcome(NamedTuple):
     value: Any = None
     error: str | None = None
     timed_out: bool = False
-
-
-_jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Outcome]]] = queue.SimpleQueue()
-_idle_threads = threading.Semaphore(0)
 
 
 def start(calls: Sequence[Call], timeout: float | None) -> Future[list[Outcome]]:
@@ -59,33 +53,18 @@ async def _within(timeout: float | None, call: Call) -> Outcome:
 
 async def _attempt(call: Call) -> Outcome:
     try:
-        outcome = Outcome(call.work()) if call.is_async else await asyncio.wrap_future(_on_a_thread(call.work))
+        on_a_thread = asyncio.get_running_loop().run_in_executor
+        outcome = Outcome(call.work()) if call.is_async else await on_a_thread(None, _outcome_of, call.work)
         return Outcome(await outcome.value) if inspect.isawaitable(outcome.value) else outcome
     except BaseException as error:  # Left alone, SystemExit would stop the loop for every episode.
         return _failure(error)
 
 
-def _on_a_thread(work: Callable[[], Any]) -> Future[Outcome]:
-    """A thread can't be killed. One that hangs would fill a bounded pool's place, and keep Python from exiting."""
-    future: Future[Outcome] = Future()
-    future.set_running_or_notify_cancel()
-    _jobs.put((work, future))
-    if not _idle_threads.acquire(blocking=False):
-        threading.Thread(target=_serve, name="drgrpo-tool", daemon=True).start()
-    return future
-
-
-def _serve() -> None:
-    while True:
-        _run(*_jobs.get())
-        _idle_threads.release()
-
-
-def _run(work: Callable[[], Any], future: Future[Outcome]) -> None:
+def _outcome_of(work: Callable[[], Any]) -> Outcome:
     try:
-        future.set_result(Outcome(work()))
-    except BaseException as error:
-        future.set_result(_failure(error))
+        return Outcome(work())
+    except BaseException as error:  # asyncio can't pass a StopIteration on.
+        return _failure(error)
 
 
 def _failure(error: BaseException) -> Outcome:

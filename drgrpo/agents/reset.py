@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from ..data.table import MAX_PROMPT_CHARACTERS, quote
-from ..rewards.calls import event_loop, own_copy
+from ..rewards.calls import own_copy
 from ..rewards.loading import describe_exception
 from ..utils.errors import RewardError
+from ..utils.threads import event_loop
 from .agent import Agent, Example
 from .environment import Environment
 from .prompts import as_text

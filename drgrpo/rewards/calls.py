@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import functools
 import inspect
 import logging
 import math
@@ -10,11 +9,11 @@ import os
 import time
 from collections.abc import Awaitable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from threading import Thread
 from typing import Any
 
 from ..data.table import quote
 from ..utils.errors import RewardError
+from ..utils.threads import event_loop
 from .loading import RewardFunction, describe_exception, unwrap
 
 FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 1.0, 60.0
@@ -182,14 +181,6 @@ def _call_once(calls: Sequence[Call]) -> None:
         future.result()
     finally:
         future.cancel()  # After Ctrl-C, a judge must not go on in the background.
-
-
-@functools.cache
-def event_loop() -> asyncio.AbstractEventLoop:
-    """One loop, since an async client is bound to it; on a thread, since a notebook runs a loop of its own."""
-    loop = asyncio.new_event_loop()
-    Thread(target=loop.run_forever, name="drgrpo-rewards", daemon=True).start()
-    return loop
 
 
 def own_copy(value: Any) -> Any:
