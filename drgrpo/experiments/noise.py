@@ -41,6 +41,14 @@ def accuracy_difference(verdicts: Sequence[str], baseline: Sequence[str]) -> Est
     return Estimate(over_seeds.value, max(over_seeds.margin, over_prompts.margin))
 
 
+def places_within(margin: float, at_most: int) -> int:
+    """The decimal places that a margin supports: its first digit, or its first two if it starts with 1 or 2.
+
+    They are negative for tens and more. A margin of 0 or of infinity says nothing about them.
+    """
+    return min(at_most, -math.floor(math.log10(margin / 3))) if 0 < margin < math.inf else at_most
+
+
 def _margin(test: Callable[..., Any], *samples: Sequence[float], **options: Any) -> float:
     if min(map(len, samples)) < 2:
         return math.inf

@@ -32,14 +32,14 @@ class Table:
 def tabulate(results: Results) -> Table:
     columns = [results.counted(variant) for variant in results.variants]
 
-    def row(label: str, measure: Measure, form: str, *, interval: bool = False) -> list[str]:
-        return [label, *(_cell([measure(run) for run in runs], form, interval) for runs in columns)]
+    def row(label: str, measure: Measure, places: int, *, interval: bool = False) -> list[str]:
+        return [label, *(_cell([measure(run) for run in runs], places, interval) for runs in columns)]
 
-    def held_out(label: str, key: str, scale: float, form: str) -> list[list[str]]:
+    def held_out(label: str, key: str, scale: float, places: int) -> list[list[str]]:
         """`label` has a place for "before" and "after"."""
         return [
-            row(label.replace("{}", "before", 1), _evaluated(key, 0, scale), form),
-            row(label.replace("{}", "after", 1), _evaluated(key, -1, scale), form, interval=True),
+            row(label.replace("{}", "before", 1), _evaluated(key, 0, scale), places),
+            row(label.replace("{}", "after", 1), _evaluated(key, -1, scale), places, interval=True),
         ]
 
     has_accuracy = _have(results.runs, "greedy_accuracy", any)
@@ -50,30 +50,30 @@ def tabulate(results: Results) -> Table:
     rows = [
         ["", *results.variants],
         ["Runs", *map(_statuses, results.variants.values())],
-        *held_out("Held-out loss {}", "cross_entropy", 1, ".4f"),
-        *held_out("Greedy accuracy {}, %", "greedy_accuracy", 100, ".1f"),
-        *held_out("Sampled accuracy {}, %", "sampled_accuracy", 100, ".1f"),
+        *held_out("Held-out loss {}", "cross_entropy", 1, 4),
+        *held_out("Greedy accuracy {}, %", "greedy_accuracy", 100, 1),
+        *held_out("Sampled accuracy {}, %", "sampled_accuracy", 100, 1),
         *itertools.chain.from_iterable(
-            held_out(f"{kind.title()} reward {{}}, {name}", f"{kind}_{key}", 1, ".3f")
+            held_out(f"{kind.title()} reward {{}}, {name}", f"{kind}_{key}", 1, 3)
             for name, key in rewards.items()
             for kind in ("greedy", "sampled")
         ),
-        row("Gain, points per accelerator-hour", _gain_rate, ",.1f", interval=True),
+        row("Gain, points per accelerator-hour", _gain_rate, 1, interval=True),
         *(
             [f"Time to {100 * target:g}%{words}, s", *(_time_cell(runs, target, startup) for runs in columns)]
             for words, startup in _clocks(results)
             if target
         ),
-        row("Steps", _last("step"), ",.0f"),
-        row("Sampled tokens", _last("sampled_tokens"), ",.0f"),
-        row("Training time, s", _last("train_time"), ",.1f"),
-        row("Rollout, ms a step", _over_steps("rollout_time", 1000), ",.0f"),
-        row("Rewards, ms a step", _over_steps("reward_time", 1000), ",.0f"),
-        row("Update, ms a step", _over_steps("update_time", 1000), ",.0f"),
-        row("Peak memory, GiB", _over_steps("peak_memory_gib", 1, max), ".2f"),
-        row("Completion length, tokens", _over_steps("completions/mean_length", 1), ",.1f"),
-        row("Truncated, %", _over_steps("completions/clipped_ratio", 100), ".1f"),
-        row("Groups without contrast, %", _over_steps("frac_reward_zero_std", 100), ".1f"),
+        row("Steps", _last("step"), 0),
+        row("Sampled tokens", _last("sampled_tokens"), 0),
+        row("Training time, s", _last("train_time"), 1),
+        row("Rollout, ms a step", _over_steps("rollout_time", 1000), 0),
+        row("Rewards, ms a step", _over_steps("reward_time", 1000), 0),
+        row("Update, ms a step", _over_steps("update_time", 1000), 0),
+        row("Peak memory, GiB", _over_steps("peak_memory_gib", 1, max), 2),
+        row("Completion length, tokens", _over_steps("completions/mean_length", 1), 1),
+        row("Truncated, %", _over_steps("completions/clipped_ratio", 100), 1),
+        row("Groups without contrast, %", _over_steps("frac_reward_zero_std", 100), 1),
     ]
     rows = [row for row in rows if set(row[1:]) != {_ABSENT} or row is rows[0]]
     return Table(rows, list(_findings(results)), list(_notes(results)))
@@ -112,11 +112,18 @@ def _gain_rate(run: RunResult) -> float | None:
     return (after - before) / run.accelerator_hours
 
 
-def _cell(values: Sequence[float | None], form: str, interval: bool) -> str:
+def _cell(values: Sequence[float | None], places: int, interval: bool) -> str:
     if not (present := [value for value in values if value is not None]):
         return _ABSENT
     value, margin = noise.mean(present)
-    return f"{value:{form}}" + (f" ± {margin:{form}}" if interval and math.isfinite(margin) else "")
+    if not (interval and math.isfinite(margin)):
+        return _rounded(value, places)
+    places = noise.places_within(margin, places)
+    return f"{_rounded(value, places)} ± {_rounded(margin, places)}"
+
+
+def _rounded(value: float, places: int, sign: str = "") -> str:
+    return f"{round(value, places):{sign}z,.{max(places, 0)}f}"
 
 
 def _clocks(results: Results) -> list[tuple[str, float]]:
@@ -129,7 +136,7 @@ def _time_cell(runs: Sequence[RunResult], target: float, startup: float) -> str:
     reached = len(times)
     if runs and not reached:
         return "not reached"
-    return _cell(times, ",.1f", True) + f" ({reached} of {len(runs)} reached it)" * (reached < len(runs))
+    return _cell(times, 1, True) + f" ({reached} of {len(runs)} reached it)" * (reached < len(runs))
 
 
 def _statuses(runs: Sequence[RunResult]) -> str:
@@ -165,10 +172,15 @@ def _compare(runs: Sequence[RunResult], baseline: Sequence[RunResult], by_accura
         return "not comparable, since a run's completions got no reward"
     ours, theirs = ([run.evaluations[-1][key] for run in each] for each in (runs, baseline))
     if not by_accuracy:
-        change = noise.difference(ours, theirs)
-        return f"{change.value:+.3f}" + _verdict(change, lambda bound: f"{bound:+.3f}")
-    change = noise.accuracy_difference(ours, theirs)
-    return f"{100 * change.value:+.1f} points" + _verdict(change, lambda bound: f"{100 * bound:+.1f}")
+        return _change(noise.difference(ours, theirs), 1, 3, "")
+    return _change(noise.accuracy_difference(ours, theirs), 100, 1, " points")
+
+
+def _change(change: noise.Estimate, scale: float, places: int, unit: str) -> str:
+    def show(value: float) -> str:
+        return _rounded(scale * value, noise.places_within(scale * change.margin, places), "+")
+
+    return show(change.value) + unit + _verdict(change, show)
 
 
 def _compare_time(runs: Sequence[RunResult], baseline: Sequence[RunResult], target: float, startup: float) -> str:
@@ -180,10 +192,15 @@ def _compare_time(runs: Sequence[RunResult], baseline: Sequence[RunResult], targ
     # A baseline run that never reached the target would have needed more than all its time.
     bounds = [time or run.evaluations[-1]["train_time"] for time, run in zip(theirs, baseline, strict=True)]
     ratio = noise.difference(*([math.log(startup + time) for time in each if time] for each in (bounds, ours)))
-    speed = f"{math.exp(ratio.value):.2f} times as fast"
+
+    def show(log: float) -> str:
+        # The margin of a logarithm is a share of the ratio.
+        return _rounded(math.exp(log), noise.places_within(math.exp(log) * min(ratio.margin, 1), 2))
+
+    speed = f"{show(ratio.value)} times as fast"
     if None in theirs:
         return f"more than {speed} ({theirs.count(None)} of {len(theirs)} baseline runs never reached it)"
-    return speed + _verdict(ratio, lambda bound: f"{math.exp(bound):.2f}")
+    return speed + _verdict(ratio, show)
 
 
 def _verdict(estimate: noise.Estimate, show: Callable[[float], str]) -> str:

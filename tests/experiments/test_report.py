@@ -104,12 +104,12 @@ def test_a_browser_draws_the_curves_and_shows_markup_as_typed(study, tmp_path):
     assert (seen["title"], seen["overflow"]) == (["study"], ["0"])
     # The description, the failure, and the prompt, answer and completion of the two groups that are open.
     assert seen["shown"][0].count(MARKUP) == 8
-    assert "62.0 ± 25.4" in seen["shown"][0]
+    assert "62 ± 25" in seen["shown"][0]
 
 
 def test_the_table_and_the_plot_can_go_in_documents(study):
     markdown = (study / "page.md").read_text(encoding="utf-8")
-    assert "| Greedy accuracy after, % | 62.0 ± 25.4 | 60.0 |" in markdown
+    assert "| Greedy accuracy after, % | 62 ± 25 | 60.0 |" in markdown
     assert "\\<script\\>" in markdown
     assert "Held-out greedy accuracy" in ElementTree.parse(study / "page.svg").getroot().itertext()
     assert (study / "page.png").read_bytes().startswith(b"\x89PNG")

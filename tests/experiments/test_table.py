@@ -1,3 +1,6 @@
+import math
+import re
+
 import numpy as np
 import pytest
 from scipy.stats import ttest_1samp, ttest_ind
@@ -33,16 +36,32 @@ def test_every_figure_is_as_worked_out_here(tmp_path):
     variants = {"slow": ending(60, 62, 64), "fast": ending(80, 82, 84, step_time=2.5)}
     rows, words = table_of(tmp_path, variants, target_accuracy=0.4)
     # The deviation is 2, and Student's t for three seeds is 4.303.
-    assert rows["Greedy accuracy after, %"] == ["62.0 ± 5.0", "82.0 ± 5.0"]
-    assert rows["Gain, points per accelerator-hour"] == ["7,560.0 ± 894.3", "44,640.0 ± 3,577.2"]
+    assert rows["Greedy accuracy after, %"] == ["62 ± 5", "82 ± 5"]
+    assert rows["Gain, points per accelerator-hour"] == ["7,600 ± 900", "45,000 ± 4,000"]
     assert rows["Time to 40%, s"] == ["10.0 ± 0.0", "2.5 ± 0.0"]
     assert (rows["Rollout, ms a step"], rows["Update, ms a step"]) == (["6,000", "1,500"], ["3,000", "750"])
     labels = ["Peak memory, GiB", "Completion length, tokens", "Truncated, %", "Groups without contrast, %"]
     assert [rows[label][0] for label in labels] == ["2.00", "50.0", "10.0", "25.0"]
-    assert "+20.0 points" in words
+    assert re.search(r"\+20 points \(95% interval \+1\d to \+2\d\)", words)
     assert "4.00 times as fast" in words
     assert "within noise" not in words
     assert "shared" not in words
+
+
+@pytest.mark.parametrize(
+    ("margin", "places"),
+    [(0.004, 2), (0.04, 2), (0.29, 2), (0.31, 1), (2.9, 1), (3.1, 0), (29, 0), (31, -1), (0, 2), (math.inf, 2)],
+)
+def test_a_figure_has_no_more_digits_than_its_margin_supports(margin, places):
+    assert noise.places_within(margin, at_most=2) == places
+
+
+def test_an_uncertain_ratio_has_few_digits(tmp_path):
+    variants = {"a": ending(60, 60, 60), "b": [*ending(60, step_time=1), *ending(60, step_time=2), *ending(60)]}
+    # 10, 5 and 1 times as fast, whose geometric mean is 3.68.
+    assert (
+        "time to 40%: 4 times as fast (95% interval 0.20 to 70)" in table_of(tmp_path, variants, target_accuracy=0.4)[1]
+    )
 
 
 def test_start_up_is_added_to_every_runs_time_to_the_target(tmp_path):
