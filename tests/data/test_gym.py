@@ -143,3 +143,17 @@ def test_a_run_uses_the_scorer_and_the_test_split(tmp_path, capsys, command):
         assert (record["verifier"], record["prompts"], record["pass_fail"]) == ("gym_score", 4, True)
     assert main(["eval", run, "--eval-data", str(write_examples(tmp_path / "d.jsonl")), "--limit", "1", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["verifier"] == "math_answer"
+
+
+@pytest.mark.parametrize("kind", ["gym", "folder"])
+def test_a_source_that_names_its_training_split_leaves_the_test_split_alone(tmp_path, kind):
+    source = "gym:chain_sum:size=20"
+    if kind == "folder":
+        for split in ("train", "test"):
+            rows = [{key: row[key] for key in ("prompt", "answer")} for row in load_examples(source, split=split)]
+            (tmp_path / f"{split}.json").write_text(json.dumps(rows))
+        source = str(tmp_path)
+    job = read_job(Config(model="unread", train_data=f"{source}:train", eval_size=5))
+    train, held_out = ({row["prompt"] for row in side} for side in (job.examples.train, job.examples.eval))
+    assert (len(train), len(held_out)) == (15, 5)
+    assert train | held_out == {row["prompt"] for row in load_examples(source, split="train")}
