@@ -193,14 +193,16 @@ def _compare_time(runs: Sequence[RunResult], baseline: Sequence[RunResult], targ
     bounds = [time or run.evaluations[-1]["train_time"] for time, run in zip(theirs, baseline, strict=True)]
     ratio = noise.difference(*([math.log(startup + time) for time in each if time] for each in (bounds, ours)))
 
-    def show(log: float) -> str:
+    def show(log: float, *, down: bool = False) -> str:
         # The margin of a logarithm is a share of the ratio.
-        return _rounded(math.exp(log), noise.places_within(math.exp(log) * min(ratio.margin, 1), 2))
+        value = round(math.exp(log), 9)
+        places = noise.places_within(value * min(ratio.margin, 1), 2)
+        return _rounded(math.floor(value * 10**places) / 10**places if down else value, places)
 
-    speed = f"{show(ratio.value)} times as fast"
     if None in theirs:
-        return f"more than {speed} ({theirs.count(None)} of {len(theirs)} baseline runs never reached it)"
-    return speed + _verdict(ratio, show)
+        missed = f"{theirs.count(None)} of {len(theirs)} baseline runs never reached it"
+        return f"more than {show(ratio.value, down=True)} times as fast ({missed})"
+    return f"{show(ratio.value)} times as fast" + _verdict(ratio, show)
 
 
 def _verdict(estimate: noise.Estimate, show: Callable[[float], str]) -> str:

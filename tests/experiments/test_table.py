@@ -64,6 +64,11 @@ def test_an_uncertain_ratio_has_few_digits(tmp_path):
     )
 
 
+def test_a_lower_bound_is_rounded_down(tmp_path):
+    variants = {"a": ending(50, step_time=3.8), "b": ending(70)}
+    assert "more than 0.3 times as fast" in table_of(tmp_path, variants, target_accuracy=0.6)[1]
+
+
 def test_start_up_is_added_to_every_runs_time_to_the_target(tmp_path):
     write_record(tmp_path / "startup.json", {"seconds": 5.0})
     variants = {"slow": ending(60, 62, 64), "fast": ending(80, 82, 84, step_time=2.5)}
