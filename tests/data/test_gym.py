@@ -28,7 +28,9 @@ def test_a_tasks_answer_is_right_and_code_is_not_run(task, tmp_path):
     examples = load_examples(f"gym:{task}:size=2")
     assert scores(examples, [f"So:\n<answer>\n{x['answer']}\n</answer>" for x in examples]) == [1, 1]
     assert scores(examples, [x["answer"] for x in examples]) == [1, 1]
-    assert scores(examples, ["I don't know.", f"<answer>open('{tmp_path / 'ran'}', 'w')</answer>"]) == [0, 0]
+    # The buffer's size keeps a number in the path from being the reply's last, which may be the answer.
+    code = f"open('{tmp_path / 'ran'}', 'w', 98765)"
+    assert scores(examples, ["I don't know.", f"<answer>{code}</answer>"]) == [0, 0]
     assert not (tmp_path / "ran").exists()
 
 
