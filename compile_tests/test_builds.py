@@ -1,10 +1,7 @@
 """Every kernel but the head's builds for each supported card, with no GPU, from the arguments that its op gives it."""
 
 import importlib.metadata
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +12,7 @@ import custom_ops
 from custom_ops import backends, linear, tiling
 from custom_ops.cute_kernels.workers import Workers
 from tests.custom_ops import cases
+from tests.forks import output_of
 
 BF16 = torch.bfloat16
 
@@ -108,32 +106,19 @@ def test_workers_fill_the_cache_on_disk(tmp_path, monkeypatch, device):
     assert [path.suffix for path in tmp_path.iterdir()] == [".so"] * 5
 
 
-def built_in_a_new_process(language, arch, folder):
+def built_in_a_new_process(build, arch, folder):
     """This one may have Triton's interpreter on, and CuteDSL reads its target once."""
-    environment = {
-        "TRITON_INTERPRET": "0",
-        "CUTE_DSL_ARCH": f"sm_{arch}{'a' * (arch == 90)}",
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-    environment = os.environ | environment | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    command = [sys.executable, "-P", __file__, language, str(arch)]
-    done = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return set(done.stdout.split())
+    return set(output_of(build, arch, folder=folder, CUTE_DSL_ARCH=f"sm_{arch}{'a' * (arch == 90)}").split())
 
 
 @pytest.mark.parametrize("arch", [80, 86, 90, 100, 120])
 def test_cute_kernels(arch, tmp_path):
     pytest.importorskip("cutlass")
-    assert built_in_a_new_process("cute", arch, tmp_path) == {"DecodeAttention", *["Linear"] * (arch == 90)}
+    assert built_in_a_new_process(build_cute, arch, tmp_path) == {"DecodeAttention", *["Linear"] * (arch == 90)}
 
 
 @pytest.mark.parametrize("arch", [80, 86, 90])
 def test_triton_kernels(arch, tmp_path):
     pytest.importorskip("triton")
     names = "attention", "rms_norm", "swiglu", "cutoff", "mass", "draw", "advance", "accumulate"
-    assert built_in_a_new_process("triton", arch, tmp_path) == {f"{name}_kernel" for name in names}
-
-
-if __name__ == "__main__":
-    {"cute": build_cute, "triton": build_triton}[sys.argv[1]](int(sys.argv[2]))
+    assert built_in_a_new_process(build_triton, arch, tmp_path) == {f"{name}_kernel" for name in names}

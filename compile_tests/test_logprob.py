@@ -1,11 +1,8 @@
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
 from custom_ops.logprob import token_logprobs, token_logprobs_backward
+from tests.forks import output_of
 
 
 def inputs(tokens, device, dtype=torch.float32):
@@ -66,13 +63,5 @@ def build_kernels():
 def test_kernels_build_for_each_gpu_without_one():
     pytest.importorskip("triton")
     # In a process of its own, because this one may have Triton's interpreter on.
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run([sys.executable, "-P", __file__], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert {f"{name}_kernel {sm}" for name in ("score", "gradient") for sm in (80, 86, 90)} == set(
-        done.stdout.splitlines()
-    )
-
-
-if __name__ == "__main__":
-    build_kernels()
+    built = set(output_of(build_kernels).splitlines())
+    assert built == {f"{name}_kernel {sm}" for name in ("score", "gradient") for sm in (80, 86, 90)}

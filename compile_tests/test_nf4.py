@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from compile_tests.triton_builds import build_for_each_card, built_by
+from compile_tests.triton_builds import built_by
 from tests.custom_ops.nf4_cases import call_every_kernel, every_case
 
 ARCHITECTURES = 80, 90, 120
@@ -19,8 +19,5 @@ def test_opcheck(device, name):
 def test_the_kernels_build():
     pytest.importorskip("triton")
     kernels = "dequantize", "nf4_linear", "add_splits"
-    assert built_by(__file__) == {f"{name}_kernel-{arch}" for name in kernels for arch in ARCHITECTURES}
-
-
-if __name__ == "__main__":
-    build_for_each_card(call_every_kernel, ARCHITECTURES, aligned=True)
+    built = built_by(call_every_kernel, ARCHITECTURES, aligned=True)
+    assert built == {f"{name}_kernel-{arch}" for name in kernels for arch in ARCHITECTURES}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import custom_ops
-from compile_tests.triton_builds import build_for_each_card, built_by
+from compile_tests.triton_builds import built_by
 from tests.custom_ops.cases import prefill_case
 
 ARCHITECTURES = 80, 90, 120
@@ -16,8 +16,5 @@ def call_every_kernel(device):
 
 def test_the_kernels_build():
     pytest.importorskip("triton")
-    assert built_by(__file__) == {f"{name}_kernel-{arch}" for name in ("store", "prefill") for arch in ARCHITECTURES}
-
-
-if __name__ == "__main__":
-    build_for_each_card(call_every_kernel, ARCHITECTURES, aligned=True)
+    built = built_by(call_every_kernel, ARCHITECTURES, aligned=True)
+    assert built == {f"{name}_kernel-{arch}" for name in ("store", "prefill") for arch in ARCHITECTURES}

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
-from compile_tests.triton_builds import build_for_each_card, built_by
+from compile_tests.triton_builds import built_by
 from tests.custom_ops.recurrent_cases import call_every_kernel, every_case
 
 ARCHITECTURES = 80, 90, 120
@@ -39,8 +39,5 @@ def test_a_hybrids_step_is_one_graph_of_ops():
 def test_the_kernels_build():
     pytest.importorskip("triton")
     kernels = *NAMES[:-1], "conv_total_grad", "conv_input_grad"
-    assert built_by(__file__) == {f"{name}_kernel-{arch}" for name in kernels for arch in ARCHITECTURES}
-
-
-if __name__ == "__main__":
-    build_for_each_card(call_every_kernel, ARCHITECTURES)
+    built = built_by(call_every_kernel, ARCHITECTURES)
+    assert built == {f"{name}_kernel-{arch}" for name in kernels for arch in ARCHITECTURES}

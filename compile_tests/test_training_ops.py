@@ -1,8 +1,5 @@
 """The update's ops pass `opcheck`, and their kernels build for each card with no GPU, once for all token counts."""
 
-import os
-import subprocess
-import sys
 from unittest import mock
 
 import pytest
@@ -10,6 +7,7 @@ import torch
 
 from custom_ops import backends
 from tests.custom_ops import training_cases as cases
+from tests.forks import output_of
 
 # The most that a program may have, in KB.
 SHARED_MEMORY = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
@@ -75,14 +73,6 @@ def build_all(arch):
 def test_kernels_build_and_fit(arch):
     pytest.importorskip("triton")
     # This process may have Triton's interpreter on.
-    environment = {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    command = [sys.executable, "-P", __file__, str(arch)]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    built = done.stdout.split()
+    built = output_of(build_all, arch).split()
     assert set(built) == {f"{name}_kernel" for name in KERNELS}
     assert [built.count(f"{name}_kernel") for name in KERNELS[-4:]] == [3] * 4
-
-
-if __name__ == "__main__":
-    build_all(int(sys.argv[1]))

@@ -1,13 +1,11 @@
 """Builds the Triton kernels that a function calls, for each card, with no GPU."""
 
-import os
-import subprocess
-import sys
 from unittest import mock
 
 import torch
 
 from custom_ops import backends
+from tests.forks import output_of
 
 
 def build_for_each_card(call_every_kernel, architectures, aligned=False):
@@ -39,9 +37,6 @@ def build_for_each_card(call_every_kernel, architectures, aligned=False):
         call_every_kernel("cpu")
 
 
-def built_by(script):
+def built_by(call_every_kernel, architectures, aligned=False):
     """In a new process, since this one may have Triton's interpreter on."""
-    environment = {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run([sys.executable, "-P", script], env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return set(done.stdout.split())
+    return set(output_of(build_for_each_card, call_every_kernel, architectures, aligned).split())

@@ -49,7 +49,7 @@ configs:
 
 
 @pytest.fixture
-def namespace(tmp_path, monkeypatch):
+def namespace(tmp_path, monkeypatch, forked_workers):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     tokenizer = byte_tokenizer()

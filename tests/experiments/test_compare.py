@@ -39,7 +39,7 @@ implementation = "stock"
 
 
 @pytest.fixture
-def command(tmp_path):
+def command(tmp_path, forked_workers):
     (tmp_path / "mine.py").write_text(REWARD)
     recipe = write_job(tmp_path, reward=[f"{tmp_path}/mine.py:reward"])
     (tmp_path / "study.toml").write_text(STUDY.format(recipe=recipe))

@@ -66,7 +66,7 @@ def test_runs_and_a_study_are_reported_with_their_figures(stored):
     assert len(counts) == 3 and set(counts) <= set(Path("now.md").read_text().splitlines())
 
 
-def test_a_study_gains_a_seed_and_keeps_its_runs(stored):
+def test_a_study_gains_a_seed_and_keeps_its_runs(stored, forked_workers):
     assert main(["compare", "study.toml", "--output-dir", "study", "--seeds", "0", "1"]) == 0
     for variant in ("dr_grpo", "grpo"):
         metrics = f"study/{variant}-seed0/metrics.jsonl"

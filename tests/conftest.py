@@ -1,0 +1,11 @@
+import pytest
+import torch
+
+from tests import forks
+
+
+@pytest.fixture
+def forked_workers(monkeypatch):
+    """A study's workers then skip their imports, which take far longer than a tiny run."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("drgrpo.experiments.workers._SPAWN", forks.context())
