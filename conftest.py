@@ -1,6 +1,5 @@
 """What `tests/`, `compile_tests/` and `bench/` share."""
 
-import gc
 import os
 
 import pytest
@@ -17,11 +16,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
-
-
-def pytest_collection_finish():
-    # Or every full collection walks all that the imports made, and trainers collect often.
-    gc.freeze()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,7 +1,14 @@
+import gc
+
 import pytest
 import torch
 
 from tests import forks
+
+
+def pytest_collection_finish():
+    # Or every full collection walks all that the imports made, and trainers collect often.
+    gc.freeze()
 
 
 @pytest.fixture
