@@ -20,6 +20,7 @@ from drgrpo.rollout.scheduler import Scheduler
 from drgrpo.rollout.sequence import StringStops
 from drgrpo.rollout.weights import WeightReader
 from drgrpo.utils import cuda_graphs
+from tests.memory import gpu_with_room_for
 from tests.models import FAMILIES, HYBRIDS, tiny_model
 from tests.rollout.test_engine import PROMPTS, Letters
 
@@ -346,13 +347,8 @@ def test_with_no_memory_for_one_row_the_error_stands_and_the_engine_is_as_new(mo
 def test_a_budget_above_the_gpus_memory_is_cut_down_to_it():
     model, options = tiny_model(device="cuda"), {"n": 200, "max_new_tokens": 400, "seed": 0, "eos_token_id": range(9)}
     expected = drgrpo.Engine(model).generate(PROMPTS, **options).token_lists()
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 5e8) / torch.cuda.mem_get_info()[1])
-    try:
-        with pytest.warns(drgrpo.SlowPathWarning, match="ran out of memory"):
-            found = drgrpo.Engine(model, memory_budget=1 << 40).generate(PROMPTS, **options).token_lists()
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    with gpu_with_room_for(5e8), pytest.warns(drgrpo.SlowPathWarning, match="ran out of memory"):
+        found = drgrpo.Engine(model, memory_budget=1 << 40).generate(PROMPTS, **options).token_lists()
     # Another batch size may round a sum differently.
     assert sum(a == b for a, b in zip(found, expected, strict=True)) > 0.99 * len(expected)
 

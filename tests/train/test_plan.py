@@ -18,6 +18,7 @@ from drgrpo.train.sizes import Sizes, Workload, bytes_on, weight_bytes
 from drgrpo.update.lora import with_adapter
 from drgrpo.utils import memory
 from drgrpo.utils.errors import UsageError
+from tests.memory import gpu_with_room_for
 from tests.models import tiny_model
 from tests.test_families import gemma_with_vision
 from tests.training import EXAMPLES, ROOT, SETTINGS, byte_model, make_trainer, read_lines, save_byte_model
@@ -226,14 +227,8 @@ def test_a_capped_gpu_keeps_to_its_plan(lends):
     sizes = {"hidden_size": 1024, "intermediate_size": 8192, "num_hidden_layers": 16, "initializer_range": 0.02}
     model = byte_model(**sizes, num_attention_heads=16, num_key_value_heads=8)
     need = least_bytes(Sizes.of(dataclasses.replace(workload(model, **settings), device=torch.device("cuda"))))
-    gc.collect()
-    torch.cuda.empty_cache()
-    cap = torch.cuda.memory_reserved() + need + (200 << 20)
-    torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1])
-    try:
+    with gpu_with_room_for(need + (200 << 20)):
         trainer = make_trainer(model=model, **settings)
         assert not trainer.plan.is_ample
         trainer.plan = trainer.plan._replace(lends=lends)
         assert all(trainer.step().metrics["grad_norm"] > 0 for _ in range(2))
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)

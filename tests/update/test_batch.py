@@ -8,6 +8,7 @@ from drgrpo.trajectory import SamplingParams, Trajectory
 from drgrpo.update.batch import Batch, packed_tokens, padded_tokens, split
 from drgrpo.update.packed import pack
 from drgrpo.utils.memory import free_bytes
+from tests.memory import gpu_with_room_for
 from tests.update.helpers import distance, gradients, make_updater, saved_batch, small_model
 
 masks = st.lists(st.booleans(), max_size=8).map(lambda rest: [True, *rest])
@@ -86,10 +87,6 @@ def test_a_batch_far_over_a_memory_cap_gives_the_same_gradient_norm(tokens):
     batch = saved_batch(model(), rewards=[[1.0, 0.0]] * 16, lengths=[[250, 200]] * 16, prompt_lengths=[20] * 16)
     expected = batch.step(make_updater(model(), dtype="bfloat16"))["grad_norm"]
     updater = make_updater(model(), dtype="bfloat16", micro_batch_tokens=tokens)
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 6e8) / torch.cuda.mem_get_info()[1])
-    try:
+    with gpu_with_room_for(6e8):
         assert batch.step(updater)["grad_norm"] == pytest.approx(expected, rel=2e-2)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
     assert tokens is None or updater._policy._ceiling is not None
