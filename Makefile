@@ -15,11 +15,12 @@ READY := $(VENV)/.ready
 INSTALL := $(BIN)/uv pip install --system-certs
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 OTHER := $(VENV)/transformers-$(TRANSFORMERS)
+OLDEST_CUTEDSL := $(abspath $(VENV))/oldest-cutedsl
 
-.PHONY: help setup demo doctor test test-transformers lint format bench wheel clean
+.PHONY: help setup demo doctor test test-transformers test-oldest-cutedsl lint format bench wheel clean
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-20s %s\n", $$1, $$2 }' Makefile
 
 setup: $(READY) ## Install the package and the pinned development versions
 
@@ -42,6 +43,12 @@ test-transformers: $(READY) ## Test the switch on another release of transformer
 		> "$$($(OTHER)/bin/python $(SITE_PACKAGES))/main.pth"
 	@$(OTHER)/bin/python -c 'import transformers; print("transformers", transformers.__version__)'
 	$(OTHER)/bin/python -m pytest --disable-plugin-autoload -p xdist tests/hf compile_tests/test_generate.py $(ARGS)
+
+# Its tracer refuses code that later ones take. It is one folder, which goes before the installed release.
+test-oldest-cutedsl: $(READY) ## Build the CuteDSL kernels with the oldest release that is allowed
+	$(INSTALL) --quiet --python $(BIN)/python --no-deps --target $(OLDEST_CUTEDSL) nvidia-cutlass-dsl==4.3.5
+	PYTHONPATH=$(OLDEST_CUTEDSL):$(OLDEST_CUTEDSL)/nvidia_cutlass_dsl/python_packages \
+		$(BIN)/python -m pytest 'compile_tests/test_builds.py::test_cute_kernels[90]' $(ARGS)
 
 lint: $(READY) ## Check style, formatting and types
 	$(BIN)/ruff check .
