@@ -118,15 +118,15 @@ class Config:
     min_p: float = _setting(0.0, "drop tokens less likely than this share of the likeliest", at_least=0, at_most=1)
     repetition_penalty: float = _setting(1.0, "above 1, tokens seen before are less likely", at_least=1e-6, at_most=1e6)
     stop_strings: Sequence[str] = _setting((), "text that ends a completion, as an EOS token does")
-    prompt_sampler: Literal["uniform", "curriculum", "refill", "adaptive"] = _setting(
-        "uniform", "prompts are drawn evenly or by their success; or, for contrast, more prompts or the same again"
+    prompt_sampler: Literal["uniform", "curriculum", "refill"] = _setting(
+        "uniform", "prompts are drawn evenly, by their measured success, or until enough groups have contrast"
     )
     refill_contrast: float = _setting(1.0, "refill until this share of a batch has contrast", above=0, at_most=1)
-    max_refills: int = _setting(3, "most further batches that refill or adaptive rolls out in a step", at_least=1)
+    max_refills: int = _setting(3, "most further batches that refill rolls out in a step", at_least=1)
 
     loss_type: Literal["dr_grpo", "grpo", "dapo", "bnpo", "cispo"] = _setting("dr_grpo", "the objective")
-    scale_rewards: Literal[True, False, "batch", "mean"] | None = _setting(
-        None, "divide advantages by the group's deviation, the batch's, or the group's mean; follows loss_type"
+    scale_rewards: Literal[True, False, "batch"] | None = _setting(
+        None, "divide advantages by the group's deviation, or by the batch's; follows loss_type"
     )
     normalize_length: bool | None = _setting(None, "divide a completion's loss by its length; follows loss_type")
     num_iterations: int = _setting(1, "inner epochs over each batch, K", at_least=1, at_most=2**16)
@@ -191,10 +191,8 @@ class Config:
             mistakes.append("an adapter is not merged into 4-bit weights: turn off save_merged or load_in_4bit")
         if self.load_in_4bit is True and self._quantization:
             mistakes.append("load_in_4bit would replace the quantization_config in model_kwargs: give one of them")
-        if self.overlap_rewards is True and (sampler := self.prompt_sampler) in ("refill", "adaptive"):
-            mistakes.append(
-                f"overlap_rewards rolls out before the rewards that {sampler} needs: choose another sampler"
-            )
+        if self.overlap_rewards is True and self.prompt_sampler == "refill":
+            mistakes.append("overlap_rewards rolls out before the rewards that refill needs: choose another sampler")
         if self.teacher == "":
             mistakes.append("teacher is empty: give a model's name or folder")
         if self.resume is True and self.output_dir is None:

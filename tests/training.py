@@ -47,7 +47,6 @@ def noisy(completion_ids, **_):
 
 # Two completions of a prompt agree half the time, so most steps refill.
 REFILLING = {"rewards": starts_even, "prompt_sampler": "refill", "num_generations": 2, "adam_epsilon": 1e-3}
-ADAPTING = REFILLING | {"prompt_sampler": "adaptive"}
 
 
 def byte_model(**overrides):

@@ -66,17 +66,6 @@ def make_sequences(
     return sequences
 
 
-def make_siblings(draws: list[tuple[Sequence, int]]) -> list[Sequence]:
-    streams = torch.tensor([sequence.stream for sequence, _ in draws], dtype=torch.int64)
-    counters = torch.tensor([whole_number(number, "a sibling's number") for _, number in draws], dtype=torch.int64)
-    # A stream's own tokens take the counters from 0 up.
-    keys = custom_ops.scramble(streams, -1 - counters).tolist()
-    return [
-        Sequence(x.request, x.max_length - len(x.request.prompt), key, x.has_siblings)
-        for (x, _), key in zip(draws, keys, strict=True)
-    ]
-
-
 def token_ids(values: Any, name: str, vocabulary: int) -> np.ndarray:
     ids = whole_numbers(values, name)
     if ids and not 0 <= min(ids) <= max(ids) < vocabulary:

@@ -16,7 +16,7 @@ from ..models import checks, limits
 from ..models.wrappers import causal_lm
 from ..trajectory import Rollout, SamplingParams, Trajectory, to_rollout
 from ..utils.errors import UsageError
-from .arguments import make_requests, make_sequences, make_siblings, token_ids
+from .arguments import make_requests, make_sequences, token_ids
 from .fused import FusedLoop
 from .sequence import Request, Sequence
 from .stock import StockLoop
@@ -117,20 +117,6 @@ class Engine:
         model, params = self._model(), SamplingParams() if params is None else params
         requests = make_requests(model, self._tokenizer, prompt_ids, params, keep_cache)
         return self._queue(make_sequences(model, requests, n, max_new_tokens, seed, prompt_indices))
-
-    def add_siblings(self, draws: list[tuple[Sequence, int]]) -> list[Sequence]:
-        """For each sequence and number, queue another completion of its prompt, whose stream follows from the two.
-
-        While others run, they join them at once, on the same weights and on any cached prompt.
-        """
-        with self._next_in_line, self._lock:
-            for sequence, _ in draws:
-                self._check_own(sequence)
-            siblings, may_have_changed = make_siblings(draws), self._weights_may_have_changed()
-            self._sequences.update(dict.fromkeys(siblings))
-            if may_have_changed or not self._fused.join(siblings):
-                self._loop = None
-            return siblings
 
     @property
     def has_work(self) -> bool:

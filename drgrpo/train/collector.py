@@ -18,7 +18,6 @@ from ..trajectory import SamplingParams, Trajectory
 from ..utils.agreement import together
 from ..utils.distributed import World
 from ..utils.errors import UsageError
-from .lookahead import Lookahead
 from .schedule import derive_seed
 from .scorer import Scorer
 from .verifier import Verifier
@@ -68,9 +67,6 @@ class _SingleTurns:
             self._engine.drop(sequence)
 
 
-_Batch = Episodes | _SingleTurns | Lookahead
-
-
 class Collector:
     """Rolls out and scores. Every process makes the same calls, and works on its share of the prompts."""
 
@@ -110,21 +106,18 @@ class Collector:
         first_stream: int = 0,
         greedy: bool = False,
         problem_seed: int | None = None,
-        places: Sequence[int] | None = None,
     ) -> list[Group]:
         """This process's groups, not yet scored.
 
         Each prompt draws from the random stream of its place in `indices`, whichever process it falls to.
-        Environments are reset from `problem_seed`, or else from `seed`. With `places`, the other prompts are left out.
+        Environments are reset from `problem_seed`, or else from `seed`.
         """
-        places, params = range(len(indices)) if places is None else places, self._greedy if greedy else self.sampling
-        mine = places[self.world.share(places)]
-        indices, streams = [indices[place] for place in mine], [first_stream + place for place in mine]
+        mine, params = self.world.share(indices), self._greedy if greedy else self.sampling
+        indices, streams = indices[mine], range(first_stream, first_stream + len(indices))[mine]
         rows, trajectories = [index for index in indices for _ in range(n)], list[Trajectory]()
 
         def run() -> None:
-            batch = Episodes(self._player, self.engine) if self._player else _SingleTurns(self.engine)
-            with self._guarding(batch):
+            with self._batch() as batch:
                 if isinstance(batch, Episodes):
                     resets = self._reset_seeds(seed if problem_seed is None else problem_seed, streams, n)
                     sequences = batch.add(prompts, rows, resets, streams, params, seed)
@@ -139,38 +132,6 @@ class Collector:
             run()
         return [Group(index, trajectories[i * n : (i + 1) * n]) for i, index in enumerate(indices)]
 
-    @contextmanager
-    def rounds(
-        self, prompts: Prompts, indices: Sequence[int], n: int, count: int, *, seed: int
-    ) -> Iterator[Callable[[int, list[int]], list[Group]]]:
-        """Gives a `roll_out` for each of up to `count` rounds, of its number and the places still wanted in `indices`.
-
-        The first is `roll_out`'s own. The weights must stay as they are until the last.
-        """
-
-        def play(number: int, places: list[int]) -> list[Group]:
-            own_seed = derive_seed(seed, "round", number) if number else seed
-            return self.roll_out(prompts, indices, n, seed=own_seed, problem_seed=seed, places=places)
-
-        if self.agent:  # A call may have effects, so no episode starts before it is known to be needed.
-            yield play
-            return
-        mine, limit = range(len(indices))[self.world.share(indices)], self.config.max_completion_length
-        ids = [prompts.ids[indices[place]] for place in mine]
-        firsts = self.engine.add(ids, n, limit, self.sampling, seed=seed, prompt_indices=mine)
-        batch = Lookahead(self.engine, firsts, count)
-
-        def roll_out(number: int, places: list[int]) -> list[Group]:
-            own = [place for place in places if place in mine]
-            index_of = {mine.index(place) * n + row: indices[place] for place in own for row in range(n)}
-            batch.begin(number, list(index_of))
-            trajectories = self._run(batch, prompts, index_of)
-            return [Group(indices[place], trajectories[i * n : (i + 1) * n]) for i, place in enumerate(own)]
-
-        with self._guarding(batch):
-            yield roll_out
-        batch.cancel()
-
     def score(self, prompts: Prompts, mine: list[Group]) -> list[Group]:
         """The groups of all processes, in the batch's order. A reward that fails on one process raises on all."""
         shares = together(self.world, lambda: unless_stopped(lambda: self._score(prompts, mine)))
@@ -179,10 +140,11 @@ class Collector:
         return groups
 
     @contextmanager
-    def _guarding(self, batch: _Batch) -> Iterator[None]:
-        """A batch that fails leaves nothing in the engine or the scorer."""
+    def _batch(self) -> Iterator[Episodes | _SingleTurns]:
+        """One that fails leaves nothing in the engine or the scorer."""
+        batch = Episodes(self._player, self.engine) if self._player else _SingleTurns(self.engine)
         try:
-            yield
+            yield batch
         except BaseException as error:
             batch.cancel()
             if not self.config.overlap_rewards:
@@ -191,12 +153,12 @@ class Collector:
                 raise UsageError(f"{error}. If training led to this, start again with a lower learning_rate") from error
             raise
 
-    def _reset_seeds(self, seed: int, streams: Sequence[int], n: int) -> list[int]:
+    def _reset_seeds(self, seed: int, streams: range, n: int) -> list[int]:
         """A group plays one problem, so that its rewards compare. In TRL, each of its episodes draws its own."""
         is_apart = bool(self.agent and self.agent.like_trl)
         return [derive_seed(seed, "reset", stream, row * is_apart) for stream in streams for row in range(n)]
 
-    def _run(self, batch: _Batch, prompts: Prompts, index_of: dict[Any, int]) -> list[Trajectory]:
+    def _run(self, batch: Episodes | _SingleTurns, prompts: Prompts, index_of: dict[Any, int]) -> list[Trajectory]:
         """Each sequence's trajectory. Those that end early are scored while the others run."""
         trajectories: dict[Any, Trajectory] = {}
         while batch.has_work:

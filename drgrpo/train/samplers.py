@@ -60,13 +60,6 @@ class RefillSampler(Sampler):
         return [] if enough or capped else self._batch_at(self._position + len(so_far))
 
 
-class AdaptiveSampler(Sampler):
-    """The uniform order. A prompt that the trainer rolls out again is still one place in it."""
-
-    def advance(self, groups: Sequence[Group]) -> None:
-        super().advance(groups[: self._config.prompts_per_step])
-
-
 class CurriculumSampler(Sampler):
     """Weights a prompt by 4p(1 - p), for its measured success p. One that was never tried has the top weight."""
 
@@ -101,7 +94,7 @@ class CurriculumSampler(Sampler):
 
 
 def make_sampler(size: int, config: Config) -> Sampler:
-    kinds = {"uniform": Sampler, "curriculum": CurriculumSampler, "refill": RefillSampler, "adaptive": AdaptiveSampler}
+    kinds = {"uniform": Sampler, "curriculum": CurriculumSampler, "refill": RefillSampler}
     return kinds[config.prompt_sampler](size, config)
 
 

@@ -319,8 +319,6 @@ class Trainer:
 
     def _collect(self, watch: Stopwatch) -> tuple[list[Group], list[Group]]:
         """This step's scored groups, and those that are already rolled out for the next."""
-        if self.config.prompt_sampler == "adaptive":
-            return self._collect_until_contrast(watch), []
         groups: list[Group] = []
         while indices := self.sampler.draw(groups):
             with watch.phase("rollout"):
@@ -328,22 +326,6 @@ class Trainer:
             with watch.phase("rewards"):
                 groups += self._score(mine)
         return groups, []
-
-    def _collect_until_contrast(self, watch: Stopwatch) -> list[Group]:
-        """Each prompt's last group, and after those the groups without contrast that they replaced."""
-        config, indices = self.config, self.sampler.draw()
-        seed, count = derive_seed(config.seed, "rollout", self.progress.step), 1 + config.max_refills
-        places, last, replaced = list(range(len(indices))), dict[int, Group](), list[Group]()
-        with self.collector.rounds(self.splits.train, indices, config.num_generations, count, seed=seed) as roll_out:
-            for number in range(count):
-                replaced += [last[place] for place in places if place in last]
-                with watch.phase("rollout"):
-                    mine = roll_out(number, places)
-                with watch.phase("rewards"):
-                    last.update(zip(places, self._score(mine), strict=True))
-                if not (places := [place for place in places if not last[place].has_contrast]):
-                    break
-        return [*last.values(), *replaced]
 
     def _collect_overlapping(self, watch: Stopwatch) -> tuple[list[Group], list[Group]]:
         def roll_out_next() -> list[Group]:
@@ -372,10 +354,9 @@ class Trainer:
         ranked = sorted(range(len(groups)), key=lambda place: not groups[place].has_contrast)
         batch = [groups[place] for place in sorted(ranked[:size])]
         metrics = self._learn_from(batch)
-        if self.config.prompt_sampler in ("refill", "adaptive"):
+        if self.config.prompt_sampler == "refill":
             contrast = sum(group.has_contrast for group in batch) / size
-            further = len(groups) / size - 1 if len(groups) % size else len(groups) // size - 1
-            metrics |= {"refill/batches": further, "refill/contrast": contrast}
+            metrics |= {"refill/batches": len(groups) // size - 1, "refill/contrast": contrast}
         return metrics
 
     def _learn_from(self, batch: list[Group]) -> dict[str, float]:

@@ -95,8 +95,6 @@ def _refused_values(args: Any, architecture: Any) -> Iterator[str]:
         yield f"generation_kwargs has {', '.join(others)}: it may hold {', '.join(_SAMPLING)} and stop_strings"
     if args.multi_objective_aggregation not in ("sum_then_normalize", "normalize_then_sum"):
         yield "multi_objective_aggregation must be sum_then_normalize or normalize_then_sum"
-    if args.scale_rewards == "mean" and args.multi_objective_aggregation == "normalize_then_sum":
-        yield "scale_rewards='mean' with normalize_then_sum: rewards that are normalized have no mean to divide by"
     if args.load_best_model_at_end and args.save_only_model:
         yield "load_best_model_at_end with save_only_model: the best model is read from a whole checkpoint"
     balancing, text_config = args.router_aux_loss_coef, architecture.get_text_config()

@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 
 from ..config import Config
-from ..utils.errors import RewardError
 
 __all__ = ["Objective", "advantages", "k3", "row_weights"]
 
 # Only `drgrpo.trl` tells the last two apart: elsewhere no result may depend on how a batch is cut up.
 Divisor = Literal["constant", "own_length", "batch_tokens", "micro_batch_tokens"]
-Scale = bool | Literal["batch", "mean"]
+Scale = bool | Literal["batch"]
 
 # exp(20) is far past any clip, and its square still fits float32.
 _LARGEST_LOG_RATIO = 20.0
@@ -56,19 +55,10 @@ def advantages(rewards: Tensor, scale: Scale = False) -> Tensor:
     """Each reward minus its group's mean: [prompts, G] to float32 [prompts, G].
 
     NaN is no reward: it stays out of the mean and gets advantage 0. `scale` divides by the group's deviation, as GRPO
-    does and Dr. GRPO does not, or by the deviation of all the rewards, or by the group's mean, as MaxRL does.
+    does and Dr. GRPO does not, or by the deviation of all the rewards.
     """
     centred = _centred(rewards)
-    if scale == "mean":
-        # A mean near 0 would blow the advantages up, and one below it would turn them round.
-        if len(negative := rewards[rewards < 0]):
-            raise RewardError(
-                f"scale_rewards = mean needs total rewards of 0 or more, not {negative.min().item():g}:"
-                " shift the rewards, or choose another scale_rewards"
-            )
-        means = rewards.double().nanmean(-1, keepdim=True)
-        centred = torch.where(means > 0, centred / means, 0)
-    elif scale:
+    if scale:
         pooled = rewards.reshape(1, -1) if scale == "batch" else rewards
         degrees = ((~pooled.isnan()).sum(-1, keepdim=True) - 1).clamp(min=1)
         deviation = (_centred(pooled).square().sum(-1, keepdim=True) / degrees).sqrt()

@@ -37,7 +37,6 @@ PARAMETERS = {
         " eos_token_id stop_strings prompt_indices"
     ),
     "Engine.add": "prompt_ids n max_new_tokens params * seed prompt_indices keep_cache",
-    "Engine.add_siblings": "draws",
     "Engine.step": "",
     "Engine.extend": "sequence ids",
     "Engine.drop": "sequence",

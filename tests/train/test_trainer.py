@@ -144,7 +144,6 @@ def test_a_model_with_learned_positions_trains_within_them():
         ({"loss_type": "grpo"}, 0.5**0.5),
         ({"loss_type": "grpo", "scale_rewards": False}, 0.5),
         ({"scale_rewards": True}, 0.5**0.5),
-        ({"scale_rewards": "mean"}, 1.0),
     ],
 )
 def test_a_reward_of_none_stays_out_of_the_mean(settings, expected):

@@ -37,14 +37,6 @@ def test_each_field_is_refused_when_set_only_if_it_is_listed_so(model, tmp_path)
                 assert settings.to_config(args, architecture, []) == plain
 
 
-def test_scaling_by_the_mean_is_taken_unless_it_would_be_ignored(model, tmp_path):
-    args, architecture = GRPOConfig(tmp_path, **ARGS | {"scale_rewards": "mean"}), AutoConfig.from_pretrained(model)
-    assert settings.to_config(args, architecture, []).scale_rewards == "mean"
-    args.multi_objective_aggregation = "normalize_then_sum"
-    with pytest.raises(UsageError, match="scale_rewards='mean' with normalize_then_sum"):
-        settings.to_config(args, architecture, [])
-
-
 def test_the_page_names_every_refused_field():
     page = (ROOT / "docs/trl.md").read_text()
     assert set(fields.REFUSED) <= set(re.findall(r"`(\w+)", page))

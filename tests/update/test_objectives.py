@@ -1,4 +1,3 @@
-import itertools
 import math
 from collections import defaultdict
 from types import SimpleNamespace
@@ -16,7 +15,6 @@ from drgrpo.update.objectives import (
     row_weights,
     sequence_log_ratios,
 )
-from drgrpo.utils.errors import RewardError
 
 NAN = math.nan
 LOSSES = ["dr_grpo", "grpo", "dapo", "bnpo", "cispo"]
@@ -39,24 +37,6 @@ def test_equal_rewards_give_exactly_zero(dtype, scale):
     values = torch.tensor([0.1, 0.7, 1 / 3, -1e-9, 1e9 + 0.1], dtype=dtype)
     for size in range(2, 17):
         assert not advantages(values[:, None].expand(-1, size), scale).any()
-
-
-def test_scaling_by_the_mean_leaves_missing_rewards_out_and_refuses_negative_ones():
-    rewards = torch.tensor([[1, 0, 0], [3, NAN, 1], [0, 0, 0], [NAN, NAN, NAN], [0.1, 0.1, 0.1]], dtype=torch.float64)
-    assert advantages(rewards, "mean").tolist() == [[2, -1, -1], [0.5, 0, -0.5]] + [[0, 0, 0]] * 3
-    with pytest.raises(RewardError, match=r"scale_rewards = mean .* not -0\.5"):
-        advantages(torch.tensor([[2, NAN, -0.5]]), "mean")
-
-
-@pytest.mark.parametrize(("size", "p"), [(2, 0.3), (5, 0.05), (5, 0.9)])
-def test_scaling_by_the_mean_ascends_the_sum_of_pass_at_k_over_k(size, p):
-    rewards = torch.tensor(list(itertools.product([0.0, 1.0], repeat=size)), dtype=torch.float64)
-    chances = torch.where(rewards > 0, p, 1 - p).prod(1)
-    scores = rewards / p - (1 - rewards) / (1 - p)
-    unscaled, scaled = ((chances * (advantages(rewards, x) * scores).mean(1)).sum().item() for x in (False, "mean"))
-    assert unscaled == pytest.approx((size - 1) / size)
-    assert scaled == pytest.approx((1 - (1 - p) ** (size - 1)) / p)
-    assert scaled == pytest.approx(sum((1 - p) ** (k - 1) for k in range(1, size)))
 
 
 def test_scaling_is_trls():
