@@ -163,14 +163,14 @@ class Block:
         self.softmax.share(shared + self.warp * (spec.queries * spec.record_bytes))
         overflows = cute.arch.vote_ballot_sync(self.tiles.overflows)
         cute.arch.barrier()
-        result = ptx.address(out, self.tiles.first_row, self.kv_head * spec.group)
+        result, row_of = ptx.address(out, Int32(0), self.kv_head * spec.group), self.tiles.members.row
         if splits == 1:
-            self.softmax.merge(shared, self.warps, result, True, overflows)
+            self.softmax.merge(shared, self.warps, result, row_of, overflows)
         else:
             own = ptx.address(partials, self.bundle, self.kv_head, self.split)
-            self.softmax.merge(shared, self.warps, own, False, overflows)
+            self.softmax.merge(shared, self.warps, own, None, overflows)
             if self.finishes_last(shared, first_counter + self.bundle * partials.shape[1] + self.kv_head, splits):
-                self.softmax.merge(ptx.address(partials, self.bundle, self.kv_head), splits, result, True, overflows)
+                self.softmax.merge(ptx.address(partials, self.bundle, self.kv_head), splits, result, row_of, overflows)
 
     @cute.jit
     def finishes_last(self, scratch: Int32, counter: Int32, blocks: Int32) -> cutlass.Boolean:

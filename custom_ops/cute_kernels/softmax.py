@@ -91,10 +91,10 @@ class Softmax:
         return self.weighted[2 * (half + fold) + i, own]
 
     @cute.jit
-    def merge(self, records: Any, parts: Int32, target: Int64, is_last: cutlass.Constexpr, overflows: Int32) -> None:
-        """Combine `parts` partial results into one more, or into the bundle's output, four values a thread.
+    def merge(self, records: Any, parts: Int32, target: Int64, row_of: Any, overflows: Int32) -> None:
+        """Combine `parts` partial results into one more, or with `row_of` into the output, four values a thread.
 
-        The output is NaN for each row that has its quad's bits set in `overflows`.
+        `row_of` gives a member's row. That is NaN if the member has its quad's bits set in `overflows`.
         """
         spec = self.spec
         # Each round in global memory waits for L2.
@@ -107,12 +107,12 @@ class Softmax:
             for part in cutlass.range(0, parts, at_once, unroll=1):
                 some = [part + i for i in range(at_once)]
                 peak = self._fold(records + query * spec.record_bytes, dimension, some, parts, peak, sums)
-            if const_expr(is_last):
+            if const_expr(row_of is not None):
                 head, member = ptx.divide(query, spec.bundle)
                 inverse = Float32(select_(sums[4] == 0.0, Float32(0.0), cute.arch.rcp_approx(sums[4])))
                 inverse = Float32(select_((overflows >> (4 * member)) & 1 != 0, Float32(math.nan), inverse))
                 heads = spec.group * cute.arch.grid_dim()[1]
-                at = target + ((member * heads + head) * spec.head_size + dimension) * 2
+                at = target + Int64(row_of(member) * heads + head) * (spec.head_size * 2) + dimension * 2
                 ptx.store(at, ptx.pack_all([sums[i] * inverse for i in range(4)], self.dtype))
             else:
                 record = target + query * spec.record_bytes

@@ -2,6 +2,9 @@
 
 A row leads all its tiles but those that it has in common with the row before. It attends to those when their leader
 does, so they are read once. Each quad of lanes holds one row's numbers, and the others ask for them by shuffles.
+
+A batch's last rows are often idle, and bundles of those alone would leave multiprocessors with no work. So each bundle
+takes an equal run of the busy rows, and is filled up from the rest.
 """
 
 from typing import Any, NamedTuple
@@ -29,14 +32,26 @@ class Places(NamedTuple):
     slot: cute.Tensor
 
 
+class Members(NamedTuple):
+    """A bundle's rows: `busy` neighbours from `first_row` on, and then the others, which lie `gap` rows further."""
+
+    first_row: Int32
+    busy: Int32
+    gap: Int32
+
+    def row(self, member: Int32) -> Int32:
+        return self.first_row + member + Int32(select_(member < self.busy, Int32(0), self.gap))
+
+
 class RowTiles:
     """Of a bundle of one row, whose tiles are numbered from slot 0."""
 
     def __init__(self, spec: Spec, places: Places) -> None:
         self.spec, self.cache, self.index = spec, places.cache, places.index
         self.lane, (bundle, self.kv_head, _) = cute.arch.lane_idx(), cute.arch.block_idx()
-        self.first_row, self.member = bundle * spec.bundle, (self.lane >> 2) & (spec.bundle - 1)
-        self.row = self.first_row + self.member
+        self.member = (self.lane >> 2) & (spec.bundle - 1)
+        self.members = self._members(bundle, places.slot)
+        self.row = self.members.row(self.member)
         self.capacity = places.index.shape[1] * PAGE_SIZE if spec.paged else places.cache.shape[2]
 
         slot = _load(places.slot, self.row, kind=Int64)
@@ -67,6 +82,9 @@ class RowTiles:
     def of_any_row(self, is_true: Any) -> Any:
         return is_true if self.spec.bundle == 1 else cute.arch.vote_ballot_sync(is_true) != 0
 
+    def _members(self, bundle: Int32, slot: cute.Tensor) -> Members:
+        return Members(bundle, Int32(1), Int32(0))
+
     def _offset(self, row_or_page: Int32, slot: Int32) -> Int64:
         return ptx.address(self.cache, row_or_page, self.kv_head, slot) - ptx.address(self.cache)
 
@@ -88,7 +106,7 @@ class BundleTiles(RowTiles):
         shared = _load(places.shared_pages, self.row) * (PAGE_SIZE // TILE)
         oldest_before, newest_before = (_from_row_before(x, 1) for x in (self.oldest, self.newest))
         # A common tile has the same live keys for both rows, and neither writes to it.
-        follows = (self.member > 0) & (self.oldest == oldest_before)
+        follows = (self.member > 0) & (self.member != self.members.busy) & (self.oldest == oldest_before)
         whole = _tile_of(cutlass.min(self.newest, newest_before))
         self.common = Int32(select_(follows, cutlass.min(shared, whole), Int32(0)))
 
@@ -101,13 +119,22 @@ class BundleTiles(RowTiles):
     def look_up(self, number: Int32) -> Tile:
         all_but_the_last_row = (1 << 4 * (self.spec.bundle - 1)) - 1
         leader = ptx.count_bits(cute.arch.vote_ballot_sync(number >= self.end) & all_but_the_last_row) >> 2
-        to_tile, oldest, newest = (_from_row(x, leader) for x in (self.number_to_tile, self.oldest, self.newest))
+        leaders = self.row, self.number_to_tile, self.oldest, self.newest
+        row, to_tile, oldest, newest = (_from_row(x, leader) for x in leaders)
         tile = number + to_tile
         # The rows after the leader attend, up to the first that does not have the tile in common.
         apart = (cute.arch.vote_ballot_sync(tile >= self.common) >> 4) >> (4 * leader)
         up_to_here = (Int32(1) << (4 * cutlass.max(self.member - leader, 0))) - 1
         attends = (self.member >= leader) & (apart & up_to_here == 0)
-        return self._look_up(self.first_row + leader, tile * TILE, oldest, newest, attends)
+        return self._look_up(row, tile * TILE, oldest, newest, attends)
+
+    def _members(self, bundle: Int32, slot: cute.Tensor) -> Members:
+        """Any `busy` gives each row to one bundle, so it is enough to guess it from a few rows."""
+        bundles, all_members = cute.arch.grid_dim()[0], (1 << (4 * self.spec.bundle - 1)) - 1
+        are_busy = cute.arch.vote_ballot_sync(_load(slot, self.member * bundles, kind=Int64) >= 0) & all_members
+        busy = (ptx.highest_bit(are_busy | 1) >> 2) + 1
+        first_row, first_other = bundle * busy, bundles * busy + bundle * (self.spec.bundle - busy)
+        return Members(first_row, busy, first_other - (first_row + busy))
 
 
 def tiles_of(spec: Spec, places: Places) -> RowTiles:

@@ -171,6 +171,11 @@ def test_cute_kernel_on_bundles_of_rows(serve, monkeypatch, bundle, group, size)
     monkeypatch.setattr(attention, "bundle_size", lambda *_: bundle)
     for rows, width in [(8, 2), (24, 70), (64, 9), (1200, 5)]:
         check_against_reference(grouped_case(rows, group, size, width, torch.bfloat16, "cuda"))
+    # Idle rows at the end, and then also at the few places from which the kernel guesses where those begin.
+    for idle in [*(slice(busy, None) for busy in (1, 9, 33, 41, 57)), slice(8, None, 8), slice(32, None, 8)]:
+        case = grouped_case(64, group, size, 9, torch.bfloat16, "cuda")
+        case.slot[idle] = -1
+        check_against_reference(case)
 
 
 @pytest.mark.gpu
