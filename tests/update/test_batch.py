@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from drgrpo.trajectory import SamplingParams, Trajectory
 from drgrpo.update.batch import Batch, packed_tokens, padded_tokens, split
 from drgrpo.update.packed import pack
 from drgrpo.utils.memory import free_bytes
+from drgrpo.utils.transfers import upload
 from tests.memory import gpu_with_room_for
 from tests.update.helpers import distance, gradients, make_updater, saved_batch, small_model
 
@@ -67,6 +70,18 @@ def test_only_sampled_tokens_are_trained_each_at_its_own_temperature(device, set
         (-advantage * logprobs.gather(1, ids[1:, None])[each.sampled[1:]].sum() / (5 * 9)).backward()
     updater.learn(trajectories, advantages, 0.0)
     assert distance(gradients(updater), {name: x.grad for name, x in model.named_parameters()}) < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore:.*off-policy")
+def test_tokens_go_to_the_device_once_however_many_passes_read_them(monkeypatch):
+    sent = []
+    for module in ("batch", "packed"):
+        monkeypatch.setattr(f"drgrpo.update.{module}.upload", lambda x, device: sent.append(x) or upload(x, device))
+    # No place in a batch this small is as large as a token.
+    trajectories = [replace(x, tokens=x.tokens + 500) for x in trajectories_of([(4, [[True] * 3] * 2, 1.0)] * 3, 97)]
+    updater = make_updater(small_model(vocab_size=600), beta=0.1, num_iterations=2, micro_batch_tokens=8)
+    updater.learn(trajectories, torch.tensor([1.0, -1.0] * 3), 0.0)
+    assert sum((values >= 500).sum() for values in sent) == sum(len(x.tokens) for x in trajectories)
 
 
 @pytest.mark.parametrize(("fraction", "expected"), [(1.0, 50 + 20 - 12), (0.25, 20 - 12)])
