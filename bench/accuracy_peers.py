@@ -1,6 +1,7 @@
 """The runs of `bench.accuracy`, each in a contender's process: training against a clock, with snapshots."""
 
 import gc
+import math
 import os
 import time
 
@@ -10,6 +11,8 @@ from transformers import TrainerCallback
 import drgrpo
 from bench.training_peers import trl_vllm_trainer
 from bench.workload import DEVICE, REAL, TRAININGS
+from drgrpo.recipes import read_settings
+from drgrpo.train.schedule import Budget, Progress, learning_rate
 
 _NO_EVALUATION = {"eval_data": None, "eval_size": 0}
 _ENDLESS = 10**6
@@ -88,6 +91,10 @@ def drgrpo_run():
     return run
 
 
+def _rows(config):
+    return config.prompts_per_step * config.num_generations
+
+
 def trl_run():
     def run(clock, settings):
         class Timed(TrainerCallback):
@@ -95,16 +102,25 @@ def trl_run():
                 clock.note(config.model)
                 clock.begin(clock.seconds + clock.budget)
 
+            def on_step_begin(self, args, state, control, optimizer, **_):
+                """Our schedule, over the same share of the time."""
+                progress = Progress(state.global_step, clock.seconds - clock.points[0]["seconds"])
+                for group in optimizer.param_groups:
+                    group["lr"] = learning_rate(config, Budget(math.inf, clock.budget, math.inf), progress)
+
             def on_step_end(self, args, state, control, model, processing_class, **_):
                 clock.after_step(state.global_step, model, processing_class)
                 control.should_training_stop = clock.is_spent
 
         config = drgrpo.Config(**settings)
-        if config.lr_scheduler_type != "constant" or config.warmup_steps or config.lora_rank or config.system_prompt:
-            raise ValueError("the peer trains the whole model at a constant rate, with no warm-up or system prompt")
+        if config.lora_rank or config.system_prompt:
+            raise ValueError("the peer trains the whole model, with no system prompt")
         names = "num_generations", "temperature", "adam_beta1", "adam_beta2", "max_grad_norm", "seed"
         alike = {name: getattr(config, name) for name in names}
-        trl_vllm_trainer(TRAININGS[REAL], config, Timed(), _ENDLESS, **alike).train()
+        # Its cache grows with the batch, so that still no row waits.
+        work, batches = TRAININGS[REAL], _rows(config) / _rows(drgrpo.Config(**read_settings(REAL)))
+        work = work._replace(trl_cache_gib=math.ceil(batches * work.trl_cache_gib))
+        trl_vllm_trainer(work, config, Timed(), _ENDLESS, **alike).train()
         return clock.record()
 
     return run
