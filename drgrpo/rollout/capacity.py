@@ -46,19 +46,23 @@ class Capacity(NamedTuple):
         rows = _batch_size(len(own))
         pages = sum(sorted(shared.values())[-rows:]) + sum(sorted(own)[-rows:])
         states = rows + _batch_size(sum(each.has_siblings for each in one_of_each.values())) if has_states else 0
-        return cls(rows, _round_pages(pages), max(whole), states)
+        return cls(rows, pages, max(whole), states).rounded()
 
     @classmethod
     def for_groups(cls, prompts: int, n: int, prompt_length: int, new_tokens: int, has_states: bool) -> "Capacity":
-        """The most that is `wanted_by` `n` sequences of each of some prompts, none of them longer than that."""
+        """The most that `n` sequences of each of some prompts fill. Once `rounded`, the most that they want."""
         shared, own = -(-(prompt_length - 1) // PAGE_SIZE), -(-new_tokens // PAGE_SIZE)
         rows = _batch_size(prompts * n)
         pages = min(prompts, rows) * shared + min(prompts * n, rows) * own
-        return cls(rows, _round_pages(pages), shared + own, rows + _batch_size(prompts) if has_states else 0)
+        return cls(rows, pages, shared + own, rows + _batch_size(prompts) if has_states else 0)
 
     @property
     def tokens(self) -> int:
         return self.pages * PAGE_SIZE
+
+    def rounded(self) -> "Capacity":
+        step = 1 << max(self.pages.bit_length() - 3, 5)
+        return self._replace(pages=-(-self.pages // step) * step)
 
     def union(self, other: "Capacity") -> "Capacity":
         return Capacity(*map(max, self, other))
@@ -117,11 +121,6 @@ def state_dtype(dtype: torch.dtype) -> torch.dtype:
 def _activations(shape: Shape) -> int:
     """About the most values that a token has at once."""
     return 3 * max(layer.mlp for layer in shape.layers) + 8 * shape.hidden
-
-
-def _round_pages(pages: int) -> int:
-    step = 1 << max(pages.bit_length() - 3, 5)
-    return -(-pages // step) * step
 
 
 def _batch_size(count: int) -> int:

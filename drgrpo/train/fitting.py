@@ -57,7 +57,7 @@ def describe_plan(plan: Plan) -> dict[str, str]:
     chosen += ["activations recomputed" if batches.recomputes else "activations kept"]
     if engine := sizes.engine:
         pages = engine.wanted.within(plan.cache, engine.costs).pages
-        share = "every row" if pages == engine.wanted.pages else f"{pages / engine.wanted.pages:.0%} of the rows"
+        share = "every row" if pages >= engine.filled.pages else f"{100 * pages // engine.filled.pages}% of the rows"
         chosen.insert(0, f"a cache of {pages * PAGE_SIZE:,} tokens ({share} at the limit)")
     chosen += ["the engine's memory lent to each update"] * plan.lends
     return {"Memory": f"{_gib(plan.memory)} GiB, with {_listed(held)}", "Plan": ", ".join(chosen)}

@@ -60,8 +60,12 @@ class EngineSizes(NamedTuple):
     costs: Costs
     graphs: int
     """What those of prefill keep. The memory of a decode step is in `costs.row`."""
-    wanted: Capacity
-    """For every row of a step to reach its limit."""
+    filled: Capacity
+    """When every row of a step reaches its limit."""
+
+    @property
+    def wanted(self) -> Capacity:
+        return self.filled.rounded()
 
 
 class Sizes(NamedTuple):
@@ -174,9 +178,9 @@ def _engine_sizes(work: Workload, scratch: int) -> EngineSizes | None:
         return None
     spec = describe(work.model)
     costs, groups = costs_of(spec.shape, work.dtype), (work.prompts, config.num_generations)
-    wanted = Capacity.for_groups(*groups, work.prompt_length, config.max_completion_length, has_states=costs.state > 0)
+    filled = Capacity.for_groups(*groups, work.prompt_length, config.max_completion_length, has_states=costs.state > 0)
     copies = _copied_values(spec, work) * work.dtype.itemsize + scratch + dequantized_bytes(work.model, work.dtype)
-    return EngineSizes(copies, costs, prefill_bytes(spec.shape, work.dtype, PREFILL_TOKENS), wanted)
+    return EngineSizes(copies, costs, prefill_bytes(spec.shape, work.dtype, PREFILL_TOKENS), filled)
 
 
 def _copied_values(spec: ModelSpec, work: Workload) -> int:

@@ -12,7 +12,7 @@ from peft import LoraConfig, get_peft_model
 from bench import fits
 from drgrpo.config import Config
 from drgrpo.train import plan as planning
-from drgrpo.train.fitting import refusal
+from drgrpo.train.fitting import describe_plan, refusal
 from drgrpo.train.plan import least_bytes, make_plan
 from drgrpo.train.sizes import Sizes, Workload, bytes_on, weight_bytes
 from drgrpo.update.lora import with_adapter
@@ -110,6 +110,14 @@ class TestAtRealShapes:
         plan = make_plan(Sizes.of(qwen_4b), 22 * GIB)
         assert 4 * GIB < plan.cache_limit < 5 * GIB
         assert (plan.lends, plan.micro_batches[:2]) == (False, (2560, True))
+
+    @pytest.mark.parametrize(("pages", "share"), [(1040, "50% of the rows"), (2079, "99% of"), (2080, "every row")])
+    def test_the_caches_share_is_of_what_the_rows_fill(self, qwen_4b, pages, share):
+        """8 prompts of 4 pages, and 64 completions of 32."""
+        plan = make_plan(Sizes.of(qwen_4b), 22 * GIB)
+        engine = plan.sizes.engine
+        plan = plan._replace(cache=engine.wanted._replace(pages=pages).bytes(engine.costs))
+        assert f"a cache of {32 * pages:,} tokens ({share}" in describe_plan(plan)["Plan"]
 
     @pytest.mark.parametrize("limit", [256, 1024, 16384])
     def test_from_the_least_memory_up_both_phases_fit(self, qwen_4b, limit):
