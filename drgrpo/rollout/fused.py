@@ -11,6 +11,7 @@ import custom_ops
 from ..models.spec import describe
 from ..utils.memory import free_bytes
 from .capacity import Capacity, Costs, costs_of
+from .pages import pages_for
 from .runner import Runner
 from .scheduler import Scheduler
 from .sequence import Sequence, check_finite
@@ -65,6 +66,16 @@ class FusedLoop:
                 runner.start(scheduler)
             if burst:
                 self._record(sequences, *burst)
+
+    def join(self, sequences: list[Sequence]) -> bool:
+        """Queue them with no new look at the model. False if nothing runs here, or if one is too long for the cache."""
+        if not (self._scheduler and self.runner):
+            return False
+        room = min(self.runner.capacity.pages, self.runner.capacity.row_pages)
+        if any(pages_for(sequence, sequence.max_length) > room for sequence in sequences):
+            return False
+        self._scheduler.add(sequences)
+        return True
 
     def resume(self, sequence: Sequence, stored: int) -> bool:
         """False if the sequence has no cache here."""
