@@ -54,7 +54,7 @@ def row(shape):
 
 def _is_cramped(plan):
     engine = plan.sizes.engine
-    return plan.lends or 2 * plan.cache < engine.wanted.bytes(engine.costs)
+    return plan.lends or 2 * plan.cache < engine.filled.bytes(engine.costs)
 
 
 if __name__ == "__main__":
