@@ -118,3 +118,17 @@ def test_scale_rewards_is_a_switch_with_a_third_value_and_never_takes_the_recipe
     add_settings(parser)
     config = config_from(parser.parse_args([flag, "gsm8k"]))
     assert config.scale_rewards == expected and config.model
+
+
+@pytest.mark.parametrize(
+    ("words", "forms"),
+    [
+        ("gsm8k --scale-rewards batch", "--scale-rewards or --scale-rewards=batch or --no-scale-rewards"),
+        ("--scale-rewards=group", "--scale-rewards or --scale-rewards=batch or --no-scale-rewards"),
+        ("--compile-layers False", "--compile-layers or --no-compile-layers"),
+        ("gsm8k --load-in-4bit=true", "--load-in-4bit or --no-load-in-4bit"),
+    ],
+)
+def test_a_switch_that_is_given_a_value_names_its_forms(capsys, words, forms):
+    assert main(["train", *words.split()]) == 2
+    assert capsys.readouterr().err.endswith(f"is a switch: write {forms}\n")

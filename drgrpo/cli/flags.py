@@ -1,6 +1,7 @@
 """Flags made from the fields of `Config`, and a `Config` made from a recipe and flags."""
 
 import argparse
+import itertools
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -42,6 +43,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._refuse_values_of_switches(args or [])
         known, unknown = super().parse_known_args(args, namespace)
         # Without their dashes, which make any two short flags look alike.
         ours = {_name(flag): flag for flag in self._option_string_actions if flag.startswith("--")}
@@ -57,6 +59,16 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}: see `{self.prog} --help`")
+
+    def _refuse_values_of_switches(self, words: Sequence[str]) -> None:
+        """TRL's flags take them, and argparse would read one as the recipe."""
+        ours = self._option_string_actions
+        for word, following in itertools.zip_longest(words, words[1:], fillvalue=""):
+            flag = word.partition("=")[0]
+            has_value = word not in ours or following.lower() in ("true", "false") or f"{flag}={following}" in ours
+            if has_value and (off := f"--no-{flag[2:]}") in ours and flag in ours:
+                forms = [flag, *(other for other in ours if other.startswith(f"{flag}=")), off]
+                raise UsageError(f"{flag} is a switch: write {' or '.join(forms)}")
 
 
 def add_recipe(parser: argparse.ArgumentParser, others: str = "") -> None:
