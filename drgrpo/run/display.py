@@ -133,6 +133,8 @@ class Display:
         self._bar.update(self._task, description=name, completed=min(share, 0.999))
 
     def step(self, metrics: dict[str, Any], share: float) -> None:
+        if metrics.get("reward") is None:  # A teacher alone has no need of contrast.
+            metrics = metrics | {"frac_reward_zero_std": None}
         self._figures = [form.format(metrics[key]) for key, form in _SHOWN.items() if metrics.get(key) is not None]
         self.activity(f"step {metrics['step']}", share)
         if not self._live:

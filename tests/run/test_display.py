@@ -18,6 +18,12 @@ def test_piped_output_is_a_plain_line_a_step(capsys):
     assert capsys.readouterr().out == "step 7 (70%) | reward 0.250 | no contrast 50% | 12,346 tokens/s\n"
 
 
+def test_contrast_is_not_shown_without_a_reward(capsys):
+    with Display() as display:
+        display.step(METRICS | {"reward": None}, 0.7)
+    assert capsys.readouterr().out == "step 7 (70%) | 12,346 tokens/s\n"
+
+
 def test_a_terminal_gets_a_live_display_in_which_text_stays_text(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "120")
