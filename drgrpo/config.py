@@ -81,7 +81,7 @@ class Config:
     save_merged: bool = _setting(False, "with LoRA, also save the merged model")
 
     train_data: str | None = _setting(None, "file, folder, hub name:config:split, task:name or gym:name")
-    eval_data: str | None = _setting(None, "the same, for evaluation; without it a seeded split is held out")
+    eval_data: str | None = _setting(None, "the held-out data; by default train_data's test split, or a seeded one")
     prompt_column: str | None = _setting(None, "column of the prompts, if its name is not a common one")
     answer_column: str | None = _setting(None, "column of the answers, if its name is not a common one")
     keep_types: bool = _setting(False, "answers reach rewards with their own type, such as int, and not as text")

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [RECIPE] [--limit N] [--group-sizes G ...] [--json] [--SETTING VALUE ...]"
     add_recipe(parser)
     parser.add_argument("--limit", type=int, metavar="N", help="training prompts to try (64 on a GPU, 16 on a CPU)")
-    parser.add_argument("--group-sizes", type=int, nargs="+", metavar="G", help="default: half and twice the run's")
+    parser.add_argument("--group-sizes", type=int, nargs="+", metavar="G", help="default: the run's, half, twice")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_settings(parser)
 
