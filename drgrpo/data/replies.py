@@ -1,5 +1,7 @@
 """Examples to imitate: parts each into a prompt and `replies`, the messages that follow it."""
 
+import json
+from collections.abc import Mapping
 from typing import Any
 
 from ..config import Config
@@ -73,4 +75,22 @@ def _up_to_last_reply(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         reply["role"] = "assistant"
         if not (str(reply["content"] or "").strip() or reply.get("tool_calls")):
             raise UsageError("a reply is empty, which would teach the model to say nothing. Fill it in or remove it.")
+        if calls := reply.get("tool_calls"):
+            reply |= {"content": reply["content"] or "", "tool_calls": _as_calls(calls)}
     return messages[: places[-1] + 1] if places else []
+
+
+def _as_calls(calls: Any) -> list[dict[str, Any]]:
+    """As templates take them. OpenAI's format has the arguments as JSON text, which they would quote again."""
+    try:
+        functions = [{"arguments": {}, **call.get("function", call)} for call in calls]
+        for function in functions:
+            if isinstance(function["arguments"], str):
+                function["arguments"] = json.loads(function["arguments"] or "{}")
+            if not (isinstance(function["name"], str) and isinstance(function["arguments"], Mapping)):
+                raise TypeError
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise UsageError(
+            f"tool_calls must be a list of calls, each with a name and a JSON object of arguments, not {quote(calls)}."
+        ) from None
+    return [{"type": "function", **call, "function": function} for call, function in zip(calls, functions, strict=True)]

@@ -125,4 +125,9 @@ def _reply_within(whole: str, context: str, message: dict[str, Any]) -> str:
             f"the chat template opens a reply with {quote(context[-40:])}, but does not render {quote(message)} so. "
             "Check chat_template_kwargs, or give the prompt as rendered text and the reply as its solution."
         )
-    return whole.removeprefix(context)
+    reply = whole.removeprefix(context)
+    if not all(call["function"]["name"] in reply for call in message.get("tool_calls") or ()):
+        raise UsageError(
+            "the chat template leaves out a reply's tool_calls. Use a model that has tools, or write the calls as text."
+        )
+    return reply

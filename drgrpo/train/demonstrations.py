@@ -13,6 +13,8 @@ from ..run.stored import StoredRun
 from ..utils.errors import UsageError
 from .arguments import EvalJob, Job, none, read_eval_job, read_job
 
+_TOOLS_ARE_NOT_CALLED = "The rows list tools, which sft can't call: for accuracy, give `eval` --tools and --reward."
+
 
 def read_sft_job(config: Config) -> Job:
     config = SftConfig(**vars(config))
@@ -21,7 +23,11 @@ def read_sft_job(config: Config) -> Job:
     job = read_job(config, reward_funcs=none if is_default or not config.reward else None)
     _check_replies(job.examples.train, "training")
     _check_replies(job.examples.eval, "evaluation")
-    return _with_reward_if_it_applies(job, config) if is_default else job
+    if is_default:
+        return _with_reward_if_it_applies(job, config)
+    if config.reward and _lists_tools(job.examples.eval):
+        raise UsageError(f"{_TOOLS_ARE_NOT_CALLED} Here, give --reward with no name.")
+    return job
 
 
 def read_sft_eval_job(config: Config, run: StoredRun | None, checkpoint: Path | None) -> EvalJob:
@@ -38,13 +44,19 @@ def _check_replies(examples: Sequence[Example], role: str) -> None:
         raise UsageError(f"the {role} data has {NO_REPLY}")
 
 
+def _lists_tools(examples: Sequence[Example]) -> bool:
+    return any(example.get("tools") for example in examples)
+
+
 def _with_reward_if_it_applies(job: Job, config: Config) -> Job:
     rewards, examples = Rewards(config.reward, config.reward_weights, retries=config.reward_retries), job.examples
+    cause = _TOOLS_ARE_NOT_CALLED if _lists_tools(examples.eval) else None
     try:
         for each in filter(None, (examples.train, examples.eval)):
             rewards.check(each)
     except UsageError as error:
         cause = str(error) if "answer" in each[0] else "The data has no column of answers."
-        notes = examples.notes + [f"evaluation is by loss alone. {cause}"] * bool(examples.eval)
-        return replace(job, examples=replace(examples, notes=notes))
-    return replace(job, config=config, rewards=rewards)
+    if not cause:
+        return replace(job, config=config, rewards=rewards)
+    notes = examples.notes + [f"evaluation is by loss alone. {cause}"] * bool(examples.eval)
+    return replace(job, examples=replace(examples, notes=notes))

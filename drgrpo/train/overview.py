@@ -14,7 +14,9 @@ from .fitting import describe_plan
 from .plan import Plan
 
 
-def overview(collector: Collector, prompts: Prompts, plan: Plan | None, *, evaluates: bool) -> Iterator[str]:
+def overview(
+    collector: Collector, prompts: Prompts, example: list[int], plan: Plan | None, *, evaluates: bool
+) -> Iterator[str]:
     model, config, world, names = collector.model, collector.config, collector.world, collector.rewards.names
     trainable, total = sum(weight.numel() for weight in trained_weights(model).values()), model.num_parameters()
     processes = f", {world.size} processes" * (world.size > 1)
@@ -30,7 +32,7 @@ def overview(collector: Collector, prompts: Prompts, plan: Plan | None, *, evalu
         "Rewards": ", ".join(names) + f"; the verifier is {collector.verifier.name}" * (evaluates and len(names) > 1),
         **({"Teacher": config.teacher} if config.teacher else {}),
         **{label.capitalize(): ", ".join(items) for label, items in played_with.items() if items},
-        "Model sees": show_prompt(prompts.ids[0], collector.tokenizer) + added,
+        "Model sees": show_prompt(example, collector.tokenizer) + added,
     }
     return (f"{label + ':':15}{fact}" for label, fact in facts.items())
 

@@ -59,6 +59,12 @@ class SftTrainer(Trainer):
     def _rolls_out(self) -> bool:
         return bool(self.config.reward and self.splits.eval)
 
+    @property
+    def _first_prompt(self) -> list[int]:
+        """With any tools that its row lists."""
+        first = self.demonstrations[0][0]
+        return first.tokens[: first.prompt_length].tolist()
+
     def step(self) -> Step:
         watch = Stopwatch(self.world.device)
         groups = [Group(index, self.demonstrations[index]) for index in self.sampler.draw()]

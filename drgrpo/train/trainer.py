@@ -128,12 +128,16 @@ class Trainer:
     def _rolls_out(self) -> bool:
         return True
 
+    @property
+    def _first_prompt(self) -> list[int]:
+        return self.splits.train.ids[0]
+
     def train(self) -> dict[str, Any]:
         """Train until the budget is spent, and return what `summary.json` holds."""
         advice = Advice(self.config)
         with self._open_run() as run, self._releasing_memory():
-            train, evaluates = self.splits.train, self.splits.eval is not None
-            run.announce(lambda: run.display.line(*overview(self.collector, train, self.plan, evaluates=evaluates)))
+            job, evaluates = (self.splits.train, self._first_prompt, self.plan), self.splits.eval is not None
+            run.announce(lambda: run.display.line(*overview(self.collector, *job, evaluates=evaluates)))
             self._evaluate(run)
             while not (self.budget.is_spent(self.progress) or any(self.world.gather_objects(self._stopping))):
                 run.check_signals()

@@ -109,9 +109,29 @@ def test_a_template_that_drops_the_reply_is_refused():
         rows_of({"messages": CHAT}, tokenizer_of("smolvlm", IM_END))
 
 
-def test_a_tools_call_is_learned_and_its_result_is_not():
+def calling(calls, content=None):
+    return {"messages": [*chat("1 + 1?"), {"role": "assistant", "content": content, "tool_calls": calls}]}
+
+
+@pytest.mark.parametrize("content", [None, "", "Let me see."])
+def test_a_template_that_drops_tool_calls_is_refused(content):
     tokenizer = tokenizer_of("qwen2_5", IM_END)
-    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content + '<|im_end|>' }}{% endfor %}"
+    with pytest.raises(UsageError, match="leaves out a reply's tool_calls"):
+        rows_of(calling([{"name": "add", "arguments": {}}], content), tokenizer)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}},
+        {"id": "call_1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}},
+        {"name": "add", "arguments": '{"a":1}'},
+    ],
+    ids=["transformers", "OpenAI", "flat"],
+)
+def test_a_tools_call_is_learned_and_its_result_is_not(call):
+    tokenizer = tokenizer_of("qwen2_5", IM_END)
     messages = [*chat("1 + 1?"), {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "2"}]
     row = {"messages": [*messages, *chat("", "Two.", "Thanks")[1:]], "tools": json.dumps([{"name": "schema of add"}])}
     rows = rows_of(row, tokenizer)
@@ -164,6 +184,9 @@ def test_a_long_example_is_left_out_whole():
     [
         ({"messages": chat("a", "b")}, {"messages": chat("a")}, "line 2 has no reply"),
         ({"messages": chat("a", "b")}, {"messages": chat("a", " ")}, "line 2: a reply is empty"),
+        ({"messages": chat("a", "b")}, calling([{"name": "f", "arguments": "{a"}]), "line 2: tool_calls must be"),
+        ({"messages": chat("a", "b")}, calling([{"arguments": {}}]), "line 2: tool_calls must be"),
+        ({"messages": chat("a", "b")}, calling("f(1)"), "line 2: tool_calls must be"),
         ({"prompt": "a", "completion": "b"}, {"prompt": "a"}, "line 2: a reply is empty"),
         ({"prompt": "a", "completion": "b"}, {"prompt": "a", "completion": {"b": 1}}, "line 2: the solution must"),
         ({"prompt": "a", "reply": "b"}, {"prompt": "a", "reply": "b"}, "training data has no reply.*--answer-column"),

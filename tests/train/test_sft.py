@@ -192,3 +192,14 @@ def test_what_sft_can_not_use_is_refused_by_name(tmp_path, capsys):
     assert drgrpo("sft", tmp_path / "job.toml") == 2
     errors = capsys.readouterr().err
     assert all(x in errors for x in ("no use for beta", "no use for --num-generations", "needs a column 'answer'"))
+
+
+def test_rows_with_tools_are_shown_with_them_and_not_judged_without(tmp_path, capsys):
+    write_job(tmp_path, [row | {"tools": [{"name": "its schema"}]} for row in PROBLEMS], "qwen2_5", max_steps=1)
+    byte_model(max_position_embeddings=1024).save_pretrained(tmp_path / "model")
+    assert drgrpo("sft", tmp_path / "job.toml", "--output-dir", tmp_path / "run") == 0
+    output = capsys.readouterr()
+    assert "its schema" in output.out and "by loss alone. The rows list tools" in output.err
+    assert read_lines(tmp_path / "run" / "evaluations.jsonl")[-1]["greedy_accuracy"] is None
+    assert drgrpo("sft", tmp_path / "job.toml", "--output-dir", tmp_path / "other", "--reward", "math_answer") == 2
+    assert "--tools" in capsys.readouterr().err
