@@ -43,6 +43,11 @@ class StoredRun:
         return self.config.model or self.record["model"]
 
     @property
+    def base_digest(self) -> str:
+        """Of the weights beneath its adapter. Without a teacher, they are all the frozen ones."""
+        return self.record.get("base_sha256", self.record["frozen_sha256"])
+
+    @property
     def evaluations(self) -> list[dict[str, Any]]:
         return Log(self.folder / "evaluations.jsonl").read()
 

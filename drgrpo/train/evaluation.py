@@ -24,6 +24,7 @@ from ..utils.agreement import check_same, check_same_settings, on_each
 from ..utils.distributed import World
 from ..utils.errors import UsageError
 from .arguments import EvalJob
+from .bases import warn_if_base_has_changed
 from .collector import Collector, Group, episode_metrics, statistic
 from .prompts import encode
 from .schedule import derive_seed, split_seed
@@ -145,6 +146,7 @@ def _load(job: EvalJob, world: World) -> tuple[Collector, Prompts, list[str]]:
     job.rewards.load_models(world.device)
 
     model = load_model(*source, config.load_in_4bit, stored_names([job.checkpoint] if job.checkpoint else []))
+    warn_if_base_has_changed(model, config.model, world)
     if job.checkpoint:
         model = _with_checkpoint(model, job.checkpoint)
     dtype = working_dtype(config, world.device)
@@ -170,7 +172,7 @@ def _with_checkpoint(model: Any, checkpoint: Path) -> Any:
             if name not in weights or weights[name].shape != master.shape:
                 raise UsageError(f"{checkpoint} does not fit {model.name_or_path}, at {name}: {fix}")
             weights.pop(name).data = master
-    if run.config.lora_rank and digest(list(weights.values())) != run.record["frozen_sha256"]:
+    if run.config.lora_rank and digest(list(weights.values())) != run.base_digest:
         if run.config.load_in_4bit and not is_quantized(model):
             fix = "they were in 4 bits, so leave load_in_4bit on"
         raise UsageError(f"the adapter in {checkpoint} was trained on other weights than {model.name_or_path}'s: {fix}")

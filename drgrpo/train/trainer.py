@@ -24,7 +24,7 @@ from ..run.run import Run
 from ..run.usage import Stopwatch, device_name, peak_memory_gib, spare_bytes
 from ..update import Updater
 from ..update.objectives import advantages, scales_rewards
-from ..update.saving import stored_names
+from ..update.saving import base_digest, stored_names
 from ..update.shards import is_sharded
 from ..update.teacher import check_teacher, load_teacher
 from ..update.updater import working_dtype
@@ -36,6 +36,7 @@ from ..utils.terminal import remark
 from . import overlap
 from .advice import Advice
 from .arguments import Job, read_job
+from .bases import warn_if_base_has_changed
 from .collector import Collector, Group, group_metrics
 from .evaluation import evaluate, paired_change
 from .fitting import cast_frozen, fit
@@ -214,6 +215,7 @@ class Trainer:
             "rewards": dict(zip(self.collector.rewards.names, self.collector.rewards.weights, strict=True)),
             "columns_sha256": self.splits.columns,
             "frozen_sha256": self.updater.frozen_digest(),
+            **({"base_sha256": base_digest(self.model)} if self.config.teacher else {}),
             "dtype": str(self.model.dtype).removeprefix("torch."),
             "budget": asdict(self.budget),
             "device": device_name(self.world.device),
@@ -245,6 +247,7 @@ class Trainer:
         job.rewards.load_models(world.device)
         if config.model:
             model = load_model(config.model, config.model_kwargs, config.load_in_4bit, trained)
+            warn_if_base_has_changed(model, config.model, world)
         dtype = working_dtype(config, world.device)
         teacher = load_teacher(config, dtype) if config.teacher else None
         prompt_length = max(len(ids) for split in (self.splits.train, self.splits.eval) if split for ids in split.ids)

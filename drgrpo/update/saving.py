@@ -111,6 +111,11 @@ def _shape(kind: str, weight: Tensor) -> torch.Size:
     return torch.Size() if kind == "step" else weight.shape
 
 
+def base_digest(model: Any) -> str:
+    """Of the weights beneath an adapter."""
+    return digest([weight for weight in model.parameters() if not weight.requires_grad])
+
+
 def digest(weights: Sequence[Tensor]) -> str:
     """From about 1,000 values of each, in bfloat16, so that it is quick and the same in either working precision."""
     hashed = hashlib.sha256()

@@ -89,6 +89,18 @@ def test_a_checkpoint_is_not_put_on_another_model(command, tmp_path):
     assert "does not fit" in command(f"full/checkpoint-1 --model {save_byte_model(tmp_path, vocab_size=321)}")
 
 
+@pytest.mark.parametrize("has_teacher", [False, True])
+def test_an_adapter_whose_base_has_changed_is_warned_of(command, tmp_path, capsys, has_teacher):
+    job, run = write_job(tmp_path, max_steps=1), tmp_path / "run"
+    teacher = ["--teacher", str(save_byte_model(tmp_path / "teacher", seed=2))] * has_teacher
+    assert main(["train", job, "--lora-rank", "2", "--output-dir", str(run), *teacher]) == 0
+    assert not any("other weights" in command(str(weights))["notes"] for weights in (run, run / "checkpoint-1"))
+    save_byte_model(tmp_path / "model", seed=1)
+    assert "trained on other weights" in command(str(run))["notes"]
+    assert main(["train", job, "--model", str(run / "final"), "--output-dir", str(tmp_path / "on")]) == 0
+    assert "trained on other weights" in capsys.readouterr().err
+
+
 def test_a_split_is_not_drawn_again_from_data_that_has_grown(command, tmp_path):
     assert main(["train", write_job(tmp_path, max_steps=1), "--output-dir", str(tmp_path / "run")]) == 0
     write_examples(tmp_path / "d.jsonl", [{"prompt": "new", "answer": "1"}, *EXAMPLES])
