@@ -44,9 +44,9 @@ class Budget:
             learning_rate(config, budget, Progress(step))
         return budget
 
-    def share_spent(self, progress: Progress, *, after_step: int = 0) -> float:
-        """From 0 to 1. Steps are counted from `after_step`."""
-        steps = (progress.step - after_step) / max(self.steps - after_step, 1)
+    def share_spent(self, progress: Progress) -> float:
+        """From 0 to 1."""
+        steps = progress.step / self.steps
         return min(1.0, max(steps, progress.train_time / self.seconds, progress.sampled_tokens / self.tokens))
 
     def is_spent(self, progress: Progress) -> bool:
@@ -65,7 +65,8 @@ def learning_rate(config: Config, budget: Budget, progress: Progress) -> float:
     # Unlike transformers' warm-up, this one does not start at 0, which would waste a rollout.
     if progress.step < config.warmup_steps:
         return config.learning_rate * (progress.step + 1) / config.warmup_steps
-    spent = budget.share_spent(progress, after_step=config.warmup_steps)
+    decay_steps = max(budget.expected_steps(progress) - config.warmup_steps, 1)
+    spent = min((progress.step - config.warmup_steps) / decay_steps, 1)
     decay = {"constant": 1.0, "linear": 1 - spent, "cosine": (1 + math.cos(math.pi * spent)) / 2}
     return config.learning_rate * decay[config.lr_scheduler_type]
 

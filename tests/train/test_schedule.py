@@ -63,7 +63,7 @@ def test_only_schedules_that_need_a_metric_are_left_out():
 
 
 @pytest.mark.parametrize("budget", [{"max_minutes": 1}, {"max_sampled_tokens": 600}])
-@pytest.mark.parametrize(("kind", "arguments"), SCHEDULES)
+@pytest.mark.parametrize(("kind", "arguments"), [*SCHEDULES, ("linear", None), ("cosine", None)])
 def test_at_an_even_pace_time_and_tokens_are_scheduled_as_steps_are(kind, arguments, budget):
     def rates(**budget):
         config = Config(
