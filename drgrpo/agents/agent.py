@@ -57,7 +57,7 @@ class Kind:
             try:
                 self.pool.append(self.factory())
             except Exception as error:
-                raise RewardError(f"can't make an environment: {describe_exception(error, None)}") from error
+                raise RewardError(f"can't make an environment: {describe_exception(error)}") from error
         made = type(self.pool[place])
         # Each class's reward judges its own instances, so those of another would go unpaid.
         if self.type and self.type is not made and any(hasattr(each, "get_reward") for each in (self.type, made)):

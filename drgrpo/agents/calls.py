@@ -22,6 +22,7 @@ class Outcome(NamedTuple):
     value: Any = None
     error: str | None = None
     timed_out: bool = False
+    raised: BaseException | None = None
 
 
 def start(calls: Sequence[Call], timeout: float | None) -> Future[list[Outcome]]:
@@ -68,4 +69,4 @@ def _outcome_of(work: Callable[[], Any]) -> Outcome:
 
 
 def _failure(error: BaseException) -> Outcome:
-    return Outcome(error=str(error))
+    return Outcome(error=str(error), raised=error)

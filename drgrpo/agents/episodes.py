@@ -15,13 +15,16 @@ import numpy as np
 
 from ..config import Config
 from ..data import Prompts
-from ..models.limits import eos_ids
+from ..models.limits import eos_ids, max_length
 from ..models.wrappers import causal_lm
+from ..rewards.loading import describe_exception, place_of
 from ..rollout import Engine
 from ..rollout.sequence import Sequence
 from ..trajectory import SamplingParams, Trajectory
+from ..utils.errors import RewardError
+from ..utils.terminal import remark
 from . import calls
-from .agent import Agent
+from .agent import EMPTY_PROMPT, Agent
 from .chat import Message
 from .conversation import Conversation
 from .prompts import as_messages, encode_observed, make_chat
@@ -37,7 +40,7 @@ class Player:
     def __init__(self, agent: Agent, model: Any, tokenizer: Any, config: Config) -> None:
         self.agent, self.tokenizer, self.config = agent, tokenizer, config
         self.chat = make_chat(agent, tokenizer, config)
-        self.eos_ids = eos_ids(model, tokenizer)
+        self.eos_ids, self._positions, self._warned = eos_ids(model, tokenizer), max_length(model), set[str]()
         # A base model may not list it. The saved model should stop there too.
         if self.chat.end_of_turn not in (None, *self.eos_ids):
             self.eos_ids = causal_lm(model).generation_config.eos_token_id = [*self.eos_ids, self.chat.end_of_turn]
@@ -49,11 +52,29 @@ class Player:
         observations = reset_all(agent, environments, examples, seeds) if agent.has_environments else [""] * len(rows)
         starts = list(zip(rows, observations, strict=True))
         ids = {x: encode_observed(prompts, *x, agent, self.chat, self.tokenizer, self.config) for x in set(starts)}
+        if (longest := max(map(len, ids.values()), default=0)) + self.config.max_completion_length > self._positions:
+            raise RewardError(
+                f"with what reset returned, a prompt has {longest:,} tokens, which with max_completion_length exceed "
+                f"the model's {self._positions:,.0f} positions: have reset return less"
+            )
         conversations = []
         for example, observation, environment in zip(examples, observations, environments, strict=True):
             prompt, kind = as_messages(example["prompt"], observation), agent.kinds[agent.name_of(example)]
+            if prompt == EMPTY_PROMPT:
+                self._warn("prompt", "a row has no prompt and reset returned no text, so the user's message is empty")
             conversations.append(Conversation(prompt, kind, environment, self.chat, self.config))
         return [ids[start] for start in starts], conversations
+
+    def report_errors(self, outcomes: list[calls.Outcome]) -> None:
+        """Only the model is told of an error, so a fault in the user's own code would pass unseen."""
+        for error in filter(None, (outcome.raised for outcome in outcomes)):
+            if place := place_of(error):
+                self._warn(place, f"a call raised {describe_exception(error)}. The model is told, and goes on.")
+
+    def _warn(self, subject: str, text: str) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
+            remark(f"warning: {text}")
 
 
 class Episodes:
@@ -117,7 +138,9 @@ class Episodes:
         return None
 
     def _respond(self, answered: list[Sequence]) -> dict[Sequence, Trajectory | None]:
-        responses = {x: self._playing[x].respond(self._calling.pop(x).result()) for x in answered}
+        outcomes = {x: self._calling.pop(x).result() for x in answered}
+        self._player.report_errors([outcome for some in outcomes.values() for outcome in some])
+        responses = {x: self._playing[x].respond(outcomes[x]) for x in answered}
         turns = {x: (messages, int(x.tokens[x.length - 1])) for x, messages in responses.items() if messages}
         ids = dict(zip(turns, self._player.chat.continuations([*turns.values()], self._player.eos_ids), strict=True))
         return {x: self._extend(x, responses[x], ids[x]) if x in ids else self._end(x) for x in answered}

@@ -70,5 +70,4 @@ def _observation(environment: Any, result: Any) -> str:
 
 
 def _failure(environment: Any, error: BaseException) -> RewardError:
-    filename = getattr(getattr(environment.reset, "__code__", None), "co_filename", None)
-    return RewardError(f"{type(environment).__name__}.reset raised {describe_exception(error, filename)}")
+    return RewardError(f"{type(environment).__name__}.reset raised {describe_exception(error)}")

@@ -14,7 +14,7 @@ from typing import Any
 from ..data.table import quote
 from ..utils.errors import RewardError
 from ..utils.threads import event_loop
-from .loading import RewardFunction, describe_exception, unwrap
+from .loading import RewardFunction, describe_exception
 
 FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 1.0, 60.0
 _LARGEST = 3.4e38  # Advantages are computed in fp32.
@@ -79,8 +79,7 @@ class Call:
 
     def describe_error(self) -> str:
         assert self.error is not None
-        filename = getattr(getattr(unwrap(self.function), "__code__", None), "co_filename", None)
-        return f"The reward {self.name} raised {describe_exception(self.error, filename)}"
+        return f"The reward {self.name} raised {describe_exception(self.error)}"
 
     def failure(self) -> RewardError:
         # A server that refuses or is down would only be called more, and no sample is to blame.

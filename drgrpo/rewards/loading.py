@@ -29,6 +29,9 @@ BUILT_IN: dict[str, RewardFunction] = {
     "gym_score": gym_score,
 }
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.py)")
+# The code through which a user's is called.
+_STANDARD = [Path(traceback.__file__).with_name(package) for package in ("asyncio", "concurrent", "importlib")]
+_CALLERS = ("<frozen ", *(f"{package}{os.sep}" for package in (Path(__file__).parents[1], *_STANDARD)))
 
 
 def load_reward(name: str) -> RewardFunction:
@@ -58,7 +61,7 @@ def load_function(name: str, role: str) -> Callable[..., Any]:
     try:
         module = importlib.import_module(place) if is_module else _import_file(path)
     except (Exception, SystemExit) as error:
-        raise UsageError(f"Cannot load the {role} {name}: {describe_exception(error, str(path))}.") from error
+        raise UsageError(f"Cannot load the {role} {name}: {describe_exception(error)}.") from error
     function = getattr(module, attribute, None)
     if not callable(function):
         functions = [key for key, value in vars(module).items() if callable(value)]
@@ -70,12 +73,18 @@ def unwrap(function: RewardFunction) -> RewardFunction:
     return unwrap(function.func) if isinstance(function, functools.partial) else function
 
 
-def describe_exception(error: BaseException, filename: str | None) -> str:
-    """One line in place of a traceback, with the innermost place in the user's own file."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == filename]
-    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+def describe_exception(error: BaseException) -> str:
+    """One line in place of a traceback."""
     message = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(error)[:300].rstrip("."))
-    return f"{type(error).__name__}: {message}{place}"
+    place = place_of(error)
+    return type(error).__name__ + f": {message}" * bool(message) + f" ({place})" * bool(place)
+
+
+def place_of(error: BaseException) -> str:
+    """The innermost line in the user's own file, which is the first that was called. Empty if none was reached."""
+    frames = [x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(_CALLERS)]
+    own = [frame for frame in frames if frame.filename == frames[0].filename]
+    return f"{Path(own[-1].filename).name}, line {own[-1].lineno}" if own else ""
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -236,6 +236,38 @@ def test_a_broken_environment_stops_the_run_and_leaves_the_engine_empty(method, 
     assert not trainer.collector.engine.has_work and not (scheduler and scheduler.paused)
 
 
+def test_text_from_reset_must_leave_the_model_room_for_the_episode():
+    wordy = type("Wordy", (Game,), {"reset": lambda *_, **__: "x " * 1000})
+    with pytest.raises(RewardError, match="the model's 2,048 positions: have reset return less"):
+        play(agent_trainer(factory=wordy, max_prompt_length=4000, max_completion_length=1500))
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_error_in_get_reward_names_the_users_line(is_async):
+    async def get_reward(self):
+        return 1 / 0
+
+    broken = type("Broken", (Game,), {"get_reward": get_reward if is_async else lambda self: 1 / 0})
+    with pytest.raises(RewardError, match=r"ZeroDivisionError: .*test_episodes.py, line"):
+        play(agent_trainer(factory=broken, model=talkative_model))
+
+
+def test_each_line_that_raises_is_warned_of_once_and_the_models_own_mistakes_are_not(monkeypatch, capsys):
+    async def check() -> None:
+        """Check."""
+        raise AssertionError
+
+    turn = call("check") + call("add", a=1, b="x") + call("add", c=1) + call("absent")
+    played(monkeypatch, [[turn, turn, "Done"]], n=2, tools=[check, add])
+    first, second = (line for line in capsys.readouterr().err.splitlines() if "a call raised" in line)
+    assert "AssertionError (test_episodes.py, line" in first and "TypeError" in second and "helpers.py" in second
+
+
+def test_an_empty_first_message_is_warned_of(capsys):
+    play(agent_trainer(rows=None, factory=Game, model=talkative_model), n=2)
+    assert capsys.readouterr().err.count("the user's message is empty") == 1
+
+
 def test_a_batch_reads_the_weights_once_though_it_rests_between_turns(monkeypatch):
     reads, read = [], WeightReader.read
     monkeypatch.setattr(WeightReader, "read", lambda *arguments: reads.append(1) or read(*arguments))
