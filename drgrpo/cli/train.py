@@ -33,7 +33,11 @@ def run(arguments: argparse.Namespace) -> int:
 def rehearsal(read_config: Callable[[], Config]) -> Iterator["Trainer"]:
     """The trainer that `train` would start with, but with no claim on a folder."""
     with joined():
-        yield _trainer(replace(in_each(read_config), output_dir=None, resume=False), is_quiet=True)
+        config = replace(in_each(read_config), output_dir=None, resume=False)
+        # Training on an environment alone needs a budget, which a rehearsal does not spend.
+        if not (config.train_data or config.max_steps or config.max_minutes or config.max_sampled_tokens):
+            config = replace(config, max_minutes=60)
+        yield _trainer(config, is_quiet=True)
 
 
 def _trainer(config: Config, *, is_quiet: bool) -> "Trainer":

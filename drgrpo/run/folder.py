@@ -27,14 +27,15 @@ _BUDGET = ("max_steps", "max_minutes", "max_sampled_tokens")
 _PACKAGES = ("torch", "transformers", "tokenizers", "peft", "datasets", "triton", "nvidia-cutlass-dsl", "math-verify")
 
 # What may differ when a run is resumed: its budget, its reporting, how it fits in memory, where data and tools lie,
-# and the rewards and what they read, since a failing one is a reason to resume.
+# and the rewards and what they read, since a failing one is a reason to resume. So is a long text from an environment's
+# `reset`, and a limit that would change the rows is caught by their identity.
 _MAY_CHANGE = frozenset(
     set(_BUDGET)
     | {"output_dir", "resume", "save_steps", "save_total_limit", "save_merged"}
     | {"eval_steps", "eval_samples", "completions_steps", "report_to"}
     | {"micro_batch_tokens", "gradient_checkpointing", "compile_layers", "shard_optimizer"}
     | {"train_data", "eval_data", "reward", "reward_weights", "reward_retries", "verifier"}
-    | {"tools", "environment", "tool_timeout"}
+    | {"tools", "environment", "tool_timeout", "max_prompt_length"}
 )
 
 

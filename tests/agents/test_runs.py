@@ -83,7 +83,7 @@ def test_the_commands_play_an_environment_that_has_no_data(tmp_path, capsys):
     assert main(["eval", str(run), "--json"]) == 0
     again = json.loads(capsys.readouterr().out)
     assert all(again[key] == last[key] for key in ("prompts", "sampled_reward", "greedy_episodes"))
-    assert main(["probe", job, "--environment", GAME, "--limit", "2", "--group-sizes", "2"]) == 0
+    assert main(["probe", job, "--environment", GAME, "--limit", "2", "--max-steps", "none"]) == 0
     assert "2 left" in capsys.readouterr().out
 
     data = write_examples(tmp_path / "d.jsonl")
@@ -93,6 +93,19 @@ def test_the_commands_play_an_environment_that_has_no_data(tmp_path, capsys):
     assert ("Evaluation data", ["made up by the environment, 2 episodes"]) in describe(read_results([run])).facts
     assert main(["train", job, "--environment", GAME, "--prompt-sampler", "curriculum"]) == 2
     assert "curriculum chooses among rows" in capsys.readouterr().err
+
+
+class Wordy(Game):
+    def reset(self):
+        super().reset()
+        return "x " * 100
+
+
+def test_a_run_that_a_long_reset_stopped_resumes_under_a_higher_limit(tmp_path, capsys):
+    job = write_job(tmp_path, environment=f"{__name__}:Wordy", max_prompt_length=100, max_steps=1)
+    assert main(["train", job, "--output-dir", str(tmp_path / "run")]) == 2
+    assert "max_prompt_length is 100: raise it" in capsys.readouterr().err
+    assert main(["train", "--resume", "--output-dir", str(tmp_path / "run"), "--max-prompt-length", "400"]) == 0
 
 
 class Lottery(drgrpo.Environment):

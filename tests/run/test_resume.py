@@ -243,7 +243,12 @@ def test_a_newer_format_is_refused(tmp_path, unbroken, name):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"seed": 1}, "seed = 0, not 1"), ({"examples": EXAMPLES[1:]}, "other train prompts")]
+    ("change", "message"),
+    [
+        ({"seed": 1}, "seed = 0, not 1"),
+        ({"examples": EXAMPLES[1:]}, "other train prompts"),
+        ({"max_prompt_length": 15}, "other train prompts"),
+    ],
 )
 def test_another_experiment_is_refused(unbroken, change, message):
     with pytest.raises(UsageError, match=message):
