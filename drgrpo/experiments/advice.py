@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from ..config import Config
-from ..train.collector import Group
+from ..train.collector import Group, episode_metrics
 from ..train.evaluation import is_correct
 from ..trajectory import Trajectory
 from ..update.rates import suggested_rate, trains_adapter
@@ -21,6 +21,7 @@ Action = Literal[
     "warm_start",
     "harder_prompts",
     "check_rewards",
+    "check_calls",
     "learning_rate",
 ]
 
@@ -59,7 +60,10 @@ def advise(pools: Sequence[Group], sizes: Sequence[int], success: float | None, 
     completions = [completion for pool in pools for completion in pool.completions]
     contrast = {size: fmean(chance_of_contrast(pool, size) for pool in pools) for size in sizes}
     own, limit = config.num_generations, config.max_completion_length
-    truncated = fmean(completion.truncated for completion in completions)
+    truncated = fmean(_is_cut_off(completion, config) for completion in completions)
+    if episode_metrics(completions).get("tools/failure_frequency") == 1:
+        text = "Every call failed: check the tools and the environment, or else teach the calls with `drgrpo sft`"
+        return [Suggestion("check_calls", text)]
     shorter = list(_shorter_limit(pools, success is not None, limit))
     if truncated > _MOSTLY and config.truncated_completions != "score" and not shorter:
         text = f"Lengthen the limit and probe again, since {truncated:.0%} of completions are cut off"
@@ -74,6 +78,12 @@ def advise_rate(model: Any, config: Config) -> Suggestion:
     rate, kind = suggested_rate(model), "an adapter on a model" if trains_adapter(model) else "a model"
     now = "as now" if rate == config.learning_rate else f"in place of {config.learning_rate:g}"
     return Suggestion("learning_rate", f"A rate to start from for {kind} of this size, {now}", {"learning_rate": rate})
+
+
+def _is_cut_off(completion: Trajectory, config: Config) -> bool:
+    """The limit also ends an episode whose next response would not fit."""
+    episode, turns = completion.episode, config.max_tool_calling_iterations
+    return completion.truncated or bool(episode and not episode.is_over and (turns is None or episode.turns <= turns))
 
 
 def _without_contrast(finding: str, success: float | None) -> Suggestion:

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
@@ -9,7 +10,7 @@ from drgrpo.config import Config
 from drgrpo.experiments.advice import advise, chance_of_contrast
 from drgrpo.experiments.probe import probe
 from drgrpo.train.collector import Group
-from drgrpo.trajectory import SamplingParams, Trajectory
+from drgrpo.trajectory import Episode, SamplingParams, Trajectory
 from drgrpo.update.rates import suggested_rate
 from tests.models import tiny_model
 from tests.training import make_trainer, starts_even
@@ -24,6 +25,10 @@ def completion(reward, length=50):
 
 def pool(right, right_length=50, wrong_length=50, score=1):
     return Group(0, [completion(score, right_length)] * right + [completion(0, wrong_length)] * (POOL - right))
+
+
+def episodes(turns=2, failures=0, is_over=False):
+    return Group(0, [replace(completion(0), episode=Episode([], [], [], turns, 2, failures, is_over))] * POOL)
 
 
 def test_the_chance_of_contrast_is_the_share_of_subsets_that_have_it():
@@ -50,6 +55,10 @@ def test_the_chance_of_contrast_is_the_share_of_subsets_that_have_it():
         ([pool(0, 50, 256)] * 4, 0, {}, {"longer_limit": {"max_completion_length": 512}}),
         ([pool(10, 40, 256)] * 4, 0.36, {}, {"shorter_limit": {"max_completion_length": 48}}),  # Wrong ones ramble.
         ([pool(10, 256, 256)] * 4, 0.36, {"truncated_completions": "score"}, {"train": {}}),
+        ([episodes()], 0, {}, {"longer_limit": {"max_completion_length": 512}}),  # No response fits.
+        ([episodes()], 0, {"max_tool_calling_iterations": 1}, {"warm_start": {}}),
+        ([episodes(is_over=True, failures=1)], 0, {}, {"warm_start": {}}),
+        ([episodes(failures=2)], 0, {}, {"check_calls": {}}),
     ],
 )
 def test_advice(pools, success, settings, expected):
