@@ -36,8 +36,12 @@ class StudyState:
         write_record(self.folder / STATE_FILE, record)
 
     def adopt(self, study: Study) -> None:
-        """A study that is under way may gain seeds and variants, but no run of it may change or go missing."""
+        """A study may gain seeds and variants, but no run that has begun may change or go missing."""
         for trial in self.study.trials:
+            if not (self.folder / trial.name).exists():
+                if trial not in study.trials or _settings(study, trial) != _settings(self.study, trial):
+                    self.failures.pop(trial.name, None)
+                continue
             if trial not in study.trials:
                 raise UsageError(f"the study in {self.folder} has {trial.name}: keep it, or choose another output_dir")
             before, now = (_settings(each, trial) for each in (self.study, study))

@@ -94,3 +94,13 @@ def test_a_folder_in_use_and_a_shared_clock_are_refused(command, capsys):
     (folder / "notes.txt").touch()
     assert main(command) == 2
     assert "holds no study" in capsys.readouterr().err
+
+
+def test_a_variant_whose_runs_could_not_begin_can_be_corrected(command, tmp_path, capsys):
+    study, command = (tmp_path / "study.toml").read_text(), [*command, "--seeds", "0", "--max-sampled-tokens", "1"]
+    (tmp_path / "study.toml").write_text(study + f'teacher = "{tmp_path}/mistyped"')
+    assert main(command) == 1
+    (tmp_path / "study.toml").write_text(study + f'teacher = "{tmp_path}/model"')
+    assert main(command) == 0 and "1 of 2 runs to do" in capsys.readouterr().err
+    (tmp_path / "study.toml").write_text(study)
+    assert main(command) == 2 and "use the same" in capsys.readouterr().err

@@ -79,6 +79,8 @@ def test_a_misspelt_key_or_name_gets_the_near_one(tmp_path):
 def test_a_study_under_way_may_grow_but_not_change(tmp_path):
     StudyState(tmp_path, STUDY).write()
     state = StudyState.read(tmp_path)
+    for trial in STUDY.trials:
+        (tmp_path / trial.name).mkdir()
     with pytest.raises(UsageError, match=r"max_minutes = 1\.0 for a, not 2\.0"):
         state.adopt(replace(STUDY, settings=SETTINGS | {"max_minutes": 2}))
     with pytest.raises(UsageError, match="has a-seed2"):
