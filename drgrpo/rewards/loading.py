@@ -8,6 +8,7 @@ import importlib.util
 import os
 import re
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -29,6 +30,7 @@ BUILT_IN: dict[str, RewardFunction] = {
     "gym_score": gym_score,
 }
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.py)")
+_LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib"))
 # The code through which a user's is called.
 _STANDARD = [Path(traceback.__file__).with_name(package) for package in ("asyncio", "concurrent", "importlib")]
 _CALLERS = ("<frozen ", *(f"{package}{os.sep}" for package in (Path(__file__).parents[1], *_STANDARD)))
@@ -81,8 +83,10 @@ def describe_exception(error: BaseException) -> str:
 
 
 def place_of(error: BaseException) -> str:
-    """The innermost line in the user's own file, which is the first that was called. Empty if none was reached."""
+    """The innermost line in the user's own file. Empty if none was reached."""
     frames = [x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(_CALLERS)]
+    # That is the first to be called, unless a library's decorator comes before it.
+    frames.sort(key=lambda frame: frame.filename.startswith(_LIBRARIES))
     own = [frame for frame in frames if frame.filename == frames[0].filename]
     return f"{Path(own[-1].filename).name}, line {own[-1].lineno}" if own else ""
 

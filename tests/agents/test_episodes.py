@@ -7,6 +7,7 @@ import sys
 import threading
 
 import pytest
+import torch
 
 import drgrpo
 from drgrpo.rewards import RewardError, math_answer
@@ -247,7 +248,7 @@ def test_an_error_in_get_reward_names_the_users_line(is_async):
     async def get_reward(self):
         return 1 / 0
 
-    broken = type("Broken", (Game,), {"get_reward": get_reward if is_async else lambda self: 1 / 0})
+    broken = type("Broken", (Game,), {"get_reward": get_reward if is_async else torch.no_grad(lambda self: 1 / 0)})
     with pytest.raises(RewardError, match=r"ZeroDivisionError: .*test_episodes.py, line"):
         play(agent_trainer(factory=broken, model=talkative_model))
 
