@@ -59,6 +59,7 @@ def test_the_chance_of_contrast_is_the_share_of_subsets_that_have_it():
         ([episodes()], 0, {"max_tool_calling_iterations": 1}, {"warm_start": {}}),
         ([episodes(is_over=True, failures=1)], 0, {}, {"warm_start": {}}),
         ([episodes(failures=2)], 0, {}, {"check_calls": {}}),
+        ([episodes(failures=2), pool(0), pool(0)], 0, {}, {"warm_start": {}}),  # Few make a call at all.
     ],
 )
 def test_advice(pools, success, settings, expected):
