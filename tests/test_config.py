@@ -126,6 +126,7 @@ def test_scale_rewards_is_a_switch_with_a_third_value_and_never_takes_the_recipe
         ("gsm8k --scale-rewards batch", "--scale-rewards or --scale-rewards=batch or --no-scale-rewards"),
         ("--scale-rewards=group", "--scale-rewards or --scale-rewards=batch or --no-scale-rewards"),
         ("--compile-layers False", "--compile-layers or --no-compile-layers"),
+        ("--no-resume yes", "--resume or --no-resume"),
         ("gsm8k --load-in-4bit=true", "--load-in-4bit or --no-load-in-4bit"),
     ],
 )

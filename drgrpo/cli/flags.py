@@ -18,6 +18,7 @@ from ..utils.terminal import remark
 from ..utils.validation import without_none
 from .processes import from_first
 
+_TRUTHS = ("true", "false", "yes", "no", "1", "0")
 _METAVARS = {int: "N", float: "X", str: "TEXT", dict: "JSON"}
 # The heading that each section of `Config` gets in the help, by its first field.
 _HEADINGS = {
@@ -64,8 +65,8 @@ class Parser(argparse.ArgumentParser):
         """TRL's flags take them, and argparse would read one as the recipe."""
         ours = self._option_string_actions
         for word, following in itertools.zip_longest(words, words[1:], fillvalue=""):
-            flag = word.partition("=")[0]
-            has_value = word not in ours or following.lower() in ("true", "false") or f"{flag}={following}" in ours
+            flag = re.sub("^--no-", "--", word.partition("=")[0])
+            has_value = word not in ours or following.lower() in _TRUTHS or f"{flag}={following}" in ours
             if has_value and (off := f"--no-{flag[2:]}") in ours and flag in ours:
                 forms = [flag, *(other for other in ours if other.startswith(f"{flag}=")), off]
                 raise UsageError(f"{flag} is a switch: write {' or '.join(forms)}")
