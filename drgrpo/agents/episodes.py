@@ -22,7 +22,7 @@ from ..rollout import Engine
 from ..rollout.sequence import Sequence
 from ..trajectory import SamplingParams, Trajectory
 from ..utils.errors import RewardError
-from ..utils.terminal import remark
+from ..utils.terminal import Warnings
 from . import calls
 from .agent import EMPTY_PROMPT, Agent
 from .chat import Message
@@ -40,7 +40,8 @@ class Player:
     def __init__(self, agent: Agent, model: Any, tokenizer: Any, config: Config) -> None:
         self.agent, self.tokenizer, self.config = agent, tokenizer, config
         self.chat = make_chat(agent, tokenizer, config)
-        self.eos_ids, self._positions, self._warned = eos_ids(model, tokenizer), max_length(model), set[str]()
+        self._positions, self._warnings = max_length(model), Warnings()
+        self.eos_ids = eos_ids(model, tokenizer)
         # A base model may not list it. The saved model should stop there too.
         if self.chat.end_of_turn not in (None, *self.eos_ids):
             self.eos_ids = causal_lm(model).generation_config.eos_token_id = [*self.eos_ids, self.chat.end_of_turn]
@@ -61,20 +62,17 @@ class Player:
         for example, observation, environment in zip(examples, observations, environments, strict=True):
             prompt, kind = as_messages(example["prompt"], observation), agent.kinds[agent.name_of(example)]
             if prompt == EMPTY_PROMPT:
-                self._warn("prompt", "a row has no prompt and reset returned no text, so the user's message is empty")
+                text = "a row has no prompt and reset returned no text, so the user's message is empty"
+                self._warnings.give("prompt", text)
             conversations.append(Conversation(prompt, kind, environment, self.chat, self.config))
         return [ids[start] for start in starts], conversations
 
     def report_errors(self, outcomes: list[calls.Outcome]) -> None:
         """Only the model is told of an error, so a fault in the user's own code would pass unseen."""
         for error in filter(None, (outcome.raised for outcome in outcomes)):
-            if place := place_of(error):
-                self._warn(place, f"a call raised {describe_exception(error)}. The model is told, and goes on.")
-
-    def _warn(self, subject: str, text: str) -> None:
-        if subject not in self._warned:
-            self._warned.add(subject)
-            remark(f"warning: {text}")
+            if (place := place_of(error)) and place not in self._warnings.subjects:
+                text = f"a call raised {describe_exception(error)}. The model is told, and goes on."
+                self._warnings.give(place, text)
 
 
 class Episodes:

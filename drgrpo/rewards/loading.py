@@ -84,11 +84,11 @@ def describe_exception(error: BaseException) -> str:
 
 def place_of(error: BaseException) -> str:
     """The innermost line in the user's own file. Empty if none was reached."""
-    frames = [x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(_CALLERS)]
+    last_lines = {frame.f_code.co_filename: line for frame, line in traceback.walk_tb(error.__traceback__)}
+    files = [file for file in last_lines if not file.startswith(_CALLERS)]
     # That is the first to be called, unless a library's decorator comes before it.
-    frames.sort(key=lambda frame: frame.filename.startswith(_LIBRARIES))
-    own = [frame for frame in frames if frame.filename == frames[0].filename]
-    return f"{Path(own[-1].filename).name}, line {own[-1].lineno}" if own else ""
+    own = min(files, key=lambda file: file.startswith(_LIBRARIES), default=None)
+    return f"{Path(own).name}, line {last_lines[own]}" if own else ""
 
 
 def _import_file(path: Path) -> ModuleType:

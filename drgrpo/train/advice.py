@@ -3,20 +3,18 @@
 from collections.abc import Iterator, Sequence
 
 from ..config import Config
-from ..utils.terminal import remark
+from ..utils.terminal import Warnings
 from .collector import Group
 
 
 class Advice:
     def __init__(self, config: Config) -> None:
-        self._truncated, self._given = config.truncated_completions, set[str]()
+        self._truncated, self._warnings = config.truncated_completions, Warnings()
         self._has_teacher = config.teacher is not None
 
     def consider(self, groups: Sequence[Group], step: int) -> None:
         for fix, trouble in self._troubles(groups):
-            if fix not in self._given:
-                self._given.add(fix)
-                remark(f"warning: at step {step}, {trouble}: {fix}")
+            self._warnings.give(fix, f"at step {step}, {trouble}: {fix}")
 
     def _troubles(self, groups: Sequence[Group]) -> Iterator[tuple[str, str]]:
         completions = [completion for group in groups for completion in group.completions]

@@ -18,3 +18,15 @@ def remark(line: str) -> None:
     """A note, warning or error, on standard error. If nobody is reading, the work goes on."""
     with contextlib.suppress(OSError):
         print(printable(line), file=sys.stderr, flush=True)
+
+
+class Warnings:
+    """Gives one for each subject."""
+
+    def __init__(self) -> None:
+        self.subjects = set[str]()
+
+    def give(self, subject: str, text: str) -> None:
+        if subject not in self.subjects:
+            self.subjects.add(subject)
+            remark(f"warning: {text}")
