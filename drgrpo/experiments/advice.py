@@ -60,14 +60,14 @@ def advise(pools: Sequence[Group], sizes: Sequence[int], success: float | None, 
     completions = [completion for pool in pools for completion in pool.completions]
     contrast = {size: fmean(chance_of_contrast(pool, size) for pool in pools) for size in sizes}
     own, limit = config.num_generations, config.max_completion_length
-    truncated = fmean(_is_cut_off(completion, config) for completion in completions)
+    cut_off = fmean(_is_cut_off(completion, config) for completion in completions)
     called = [x.episode for x in completions if x.episode and x.episode.calls]
     if len(called) > _MOSTLY * len(completions) and all(episode.failures == episode.calls for episode in called):
         text = "Every call failed: check the tools and the environment, or else teach the calls with `drgrpo sft`"
         return [Suggestion("check_calls", text)]
     shorter = list(_shorter_limit(pools, success is not None, limit))
-    if truncated > _MOSTLY and config.truncated_completions != "score" and not shorter:
-        text = f"Lengthen the limit and probe again, since {truncated:.0%} of samples run out of tokens"
+    if cut_off > _MOSTLY and config.truncated_completions != "score" and not shorter:
+        text = f"Lengthen the limit and probe again, since {cut_off:.0%} of samples run out of tokens"
         return [Suggestion("longer_limit", text, {"max_completion_length": 2 * limit})]
     if contrast[max(sizes)] < _TOO_LITTLE:
         return [_without_contrast(f"{contrast[max(sizes)]:.0%} of groups of {max(sizes)} have contrast", success)]

@@ -5,18 +5,18 @@ from typing import Any
 
 from custom_ops.backends import has_kernels
 
-from ..data import Prompts, show_prompt
+from ..data import show_prompt
 from ..models.checks import why_not_plain
 from ..models.towers import trained_weights
 from ..run.usage import device_name
 from .collector import Collector
 from .fitting import describe_plan
 from .plan import Plan
+from .prompts import Splits
 
 
-def overview(
-    collector: Collector, prompts: Prompts, example: list[int], plan: Plan | None, *, evaluates: bool
-) -> Iterator[str]:
+def overview(collector: Collector, splits: Splits, example: list[int], plan: Plan | None) -> Iterator[str]:
+    prompts, evaluates = splits.train, splits.eval is not None
     model, config, world, names = collector.model, collector.config, collector.world, collector.rewards.names
     trainable, total = sum(weight.numel() for weight in trained_weights(model).values()), model.num_parameters()
     processes = f", {world.size} processes" * (world.size > 1)

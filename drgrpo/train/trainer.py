@@ -137,8 +137,8 @@ class Trainer:
         """Train until the budget is spent, and return what `summary.json` holds."""
         advice = Advice(self.config)
         with self._open_run() as run, self._releasing_memory():
-            job, evaluates = (self.splits.train, self._first_prompt, self.plan), self.splits.eval is not None
-            run.announce(lambda: run.display.line(*overview(self.collector, *job, evaluates=evaluates)))
+            example = self._first_prompt
+            run.announce(lambda: run.display.line(*overview(self.collector, self.splits, example, self.plan)))
             self._evaluate(run)
             while not (self.budget.is_spent(self.progress) or any(self.world.gather_objects(self._stopping))):
                 run.check_signals()

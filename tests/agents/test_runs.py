@@ -83,7 +83,7 @@ def test_the_commands_play_an_environment_that_has_no_data(tmp_path, capsys):
     assert main(["eval", str(run), "--json"]) == 0
     again = json.loads(capsys.readouterr().out)
     assert all(again[key] == last[key] for key in ("prompts", "sampled_reward", "greedy_episodes"))
-    assert main(["probe", job, "--environment", GAME, "--limit", "2", "--max-steps", "none"]) == 0
+    assert main(["probe", job, "--environment", GAME, "--limit", "2", "--group-sizes", "2", "--max-steps", "none"]) == 0
     assert "2 left" in capsys.readouterr().out
 
     data = write_examples(tmp_path / "d.jsonl")
