@@ -70,11 +70,12 @@ class Layers:
             last = (prompt_pages + OWN_PAGES) * ops.PAGE_SIZE - 1
             common = torch.tensor(shared_pages(table.cpu().numpy()))
             positions = torch.arange(rows)
-            places = Places(table, common, torch.full((rows,), ops.PAGE_SIZE), torch.full((rows,), last))
+            places = Places(table[None], common[None], torch.full((rows,), ops.PAGE_SIZE), torch.full((rows,), last))
         pages = int(own.max()) + 1, kv_heads, ops.PAGE_SIZE, size
         caches = [(random(*pages), random(*pages)) for _ in range(count)]
         shape = Shape(0, hidden, 1e-6, (LayerShape(heads, kv_heads, size, mlp, 0.125, 1e-6, 1e-6, 1e-6),) * count)
-        self.decoder = Decoder(shape, Weights(layers, None, None, None), random(rows, 1, 2, size) / 2, caches)
+        rope = random(rows, 1, 2, size) / 2
+        self.decoder = Decoder(shape, Weights(layers, None, None, None), rope, caches, [0] * count)
         self.attend = self.decoder.paged_attention(positions, places)
 
     def run(self):

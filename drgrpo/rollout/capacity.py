@@ -10,6 +10,7 @@ from custom_ops import PAGE_SIZE, backlog_shape
 
 from ..models.spec import Shape
 from ..utils.errors import BudgetError
+from .layout import layout_of
 from .pages import pages_for, prompt_pages
 from .sequence import Sequence
 
@@ -31,6 +32,7 @@ class Costs(NamedTuple):
 class Capacity(NamedTuple):
     rows: int = 0
     pages: int = 0
+    """For each of the model's page tables. They draw on one pool."""
     row_pages: int = 0
     """The pages of the longest row, its prompt's included."""
     states: int = 0
@@ -101,7 +103,8 @@ def costs_of(shape: Shape, dtype: torch.dtype) -> Costs:
     logits_and_activations = shape.vocabulary + _activations(shape)
     # And a byte an id, for whether the row has seen it.
     row = logits_and_activations * dtype.itemsize + shape.vocabulary
-    keys_and_values = 2 * sum(layer.kv_heads * layer.head_size for layer in shape.layers)
+    layout = layout_of(shape)
+    keys_and_values = 2 * len(layout.windows) * sum(x.kv_heads * x.head_size for x in set(layout.stores.values()))
     histories = sum(math.prod(recurrence.history) for recurrence in shape.recurrences) * dtype.itemsize
     floats = sum(math.prod(x.state) + math.prod(backlog_shape(*x.state)) for x in shape.recurrences)
     states = floats * state_dtype(dtype).itemsize

@@ -1,7 +1,7 @@
 """The transformer, over a paged cache: prefill for any number of tokens, and a decode step for one token a row."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch.nn.functional as F
@@ -21,8 +21,9 @@ Attend = Callable[[int, Tensor, Tensor], Tensor]
 class Places(NamedTuple):
     """Where each row is in the cache, as `paged_attention` takes it."""
 
-    page_table: Tensor
+    page_tables: Tensor
     shared_pages: Tensor
+    """Both have the model's page tables along their first dimension."""
     first_slot: Tensor
     slot: Tensor
 
@@ -32,7 +33,7 @@ class Packed(NamedTuple):
 
     tokens: Tensor
     positions: Tensor
-    page_table: Tensor
+    page_tables: Tensor
     first_slot: Tensor
     slot: Tensor
     starts: Tensor
@@ -56,6 +57,8 @@ class Decoder:
     """[positions, tables, 2, head size]"""
     cache: list[tuple[Tensor, ...]]
     """Each layer's keys and values [pages, KV heads, PAGE_SIZE, head size], or histories, states and backlogs."""
+    tables: list[int]
+    """Each layer's page table."""
 
     def abridged(self) -> "Decoder":
         """One layer of each kind, which between them call every kernel that the whole does."""
@@ -63,7 +66,8 @@ class Decoder:
         kept = {(shape, layer.kind): index for index, (shape, layer) in enumerate(layers)}.values()
         shape = self.shape._replace(layers=tuple(self.shape.layers[index] for index in kept))
         weights = self.weights._replace(layers=[self.weights.layers[index] for index in kept])
-        return replace(self, shape=shape, weights=weights, cache=[self.cache[index] for index in kept])
+        cache, tables = [self.cache[index] for index in kept], [self.tables[index] for index in kept]
+        return Decoder(shape, weights, self.rope, cache, tables)
 
     def decode(self, tokens: Tensor, positions: Tensor, places: Places, state_index: Tensor) -> Tensor:
         """The logits after one more token a row."""
@@ -74,31 +78,32 @@ class Decoder:
         return F.linear(ops.rms_norm(residual, self.weights.norm, self.shape.eps), self.weights.head)
 
     def paged_attention(self, positions: Tensor, places: Places) -> Attend:
-        rope, (page_table, shared_pages, first_slot, slot) = self.rope[positions], places
+        rope, (page_tables, shared_pages, first_slot, slot) = self.rope[positions], places
         # A window that no row can outrun costs no launch.
         windows = {layer.window for layer in self.shape.layers if layer.window < len(self.rope)}
         firsts = {window: first_slot.maximum(slot - (int(window) - 1)) for window in windows}
 
         def attend(index: int, qk: Tensor, v: Tensor) -> Tensor:
-            layer, (keys, values) = self.shape.layers[index], self.cache[index]
+            layer, (keys, values), table = self.shape.layers[index], self.cache[index], self.tables[index]
             q, k = qk.split((layer.heads, layer.kv_heads), dim=-2)
             (cos, sin), first = rope[:, layer.rope].unbind(1), firsts.get(layer.window, first_slot)
-            options = layer.scale, shared_pages, self.weights.layers[index].qk_norm, layer.qk_eps
-            return ops.paged_attention(q, k, v, cos, sin, keys, values, page_table, first, slot, *options)
+            options = layer.scale, shared_pages[table], self.weights.layers[index].qk_norm, layer.qk_eps
+            return ops.paged_attention(q, k, v, cos, sin, keys, values, page_tables[table], first, slot, *options)
 
         return attend
 
     def prefill(self, packed: Packed) -> None:
         """Store the tokens' keys and values, and move any states past them."""
         rope = self.rope[packed.positions].permute(1, 2, 0, 3).contiguous()
-        places = packed.page_table, packed.first_slot, packed.slot, packed.starts, packed.lengths
+        places = packed.first_slot, packed.slot, packed.starts, packed.lengths
 
         def attend(index: int, qk: Tensor, v: Tensor) -> Tensor:
             layer, (keys, values) = self.shape.layers[index], self.cache[index]
             q, k = qk.split((layer.heads, layer.kv_heads), dim=-2)
             (cos, sin), window = rope[layer.rope], int(min(layer.window, len(self.rope)))
             options = layer.scale, window, self.weights.layers[index].qk_norm, layer.qk_eps
-            return ops.prefill_attention(q, k, v, cos, sin, keys, values, *places, *options)
+            table = packed.page_tables[self.tables[index]]
+            return ops.prefill_attention(q, k, v, cos, sin, keys, values, table, *places, *options)
 
         self.run_layers(self._embed(packed.tokens), attend, States(packed.state_index, packed.lengths, packed.starts))
 

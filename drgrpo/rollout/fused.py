@@ -46,8 +46,7 @@ class FusedLoop:
             self.runner = Runner(shape, weights, rope, capacity)
             self._identity = weights.identity, shape, spec.rope_identity()
         if not self._scheduler:
-            widest = max(layer.window for layer in shape.layers)
-            self._scheduler = Scheduler(capacity, self.runner.burst + self.runner.lead, widest)
+            self._scheduler = Scheduler(capacity, self.runner.burst + self.runner.lead, self.runner.layout.windows)
         self._scheduler.add(sequences)
 
     def step(self) -> None:

@@ -2,6 +2,7 @@
 
 A sequence's slots run through its pages in order. Its prompt is padded on the left so that all but its last token fill
 whole pages, which its siblings share and nobody writes again. Each sibling starts by decoding that last token.
+A sequence has a page table for each of the model's sets of layers, side by side in one array [places, tables].
 """
 
 import numpy as np
@@ -28,9 +29,9 @@ def prompt_pages(sequence: Sequence) -> int:
 
 
 def shared_pages(table: np.ndarray) -> np.ndarray:
-    """How many leading places each row of a page table has in common with the row before it."""
+    """How many leading places each row of [rows, places, ...] has in common with the row before it."""
     # No two rows are equal throughout, since each writes to a page of its own.
-    return np.concatenate(([0], (table[1:] != table[:-1]).argmax(1)))
+    return np.insert((table[1:] != table[:-1]).argmax(1), 0, 0, axis=0)
 
 
 class PagePool:

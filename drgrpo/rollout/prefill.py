@@ -20,10 +20,10 @@ _COPIES = 64
 
 
 class Prefiller:
-    def __init__(self, decoder: Decoder, capacity: Capacity) -> None:
+    def __init__(self, decoder: Decoder, capacity: Capacity, tables: int) -> None:
         self._decoder, self._device = decoder, decoder.rope.device
         self._sizes = range(_STEP, min(capacity.tokens + _STEP - 1, PREFILL_TOKENS) + 1, _STEP)
-        shapes = (2, self._sizes[-1]), (5, _ROWS), (_ROWS, capacity.row_pages)
+        shapes = (2, self._sizes[-1]), (5, _ROWS), (tables, _ROWS, capacity.row_pages)
         self._inputs = [torch.zeros(shape, dtype=torch.int64, device=self._device) for shape in shapes]
         self.replays: dict[int, Work] = {}
 
@@ -51,10 +51,10 @@ class Prefiller:
             length = len(prefill.tokens)
             by_token[:, count : count + length] = prefill.tokens, prefill.start + np.arange(length)
             by_row[:, row] = prefill.first_slot, prefill.first_slot + prefill.start, count, length, prefill.state
-            table[row, : len(prefill.pages)] = prefill.pages
+            table[:, row, : len(prefill.pages)] = prefill.pages.T
             count += length
-        for target, values in zip(self._inputs, (by_token, by_row, table[: len(batch)]), strict=True):
-            target[: len(values)] = upload(values, self._device)
+        for target, values in zip(self._inputs, (by_token, by_row, table[:, : len(batch)]), strict=True):
+            target[:, : values.shape[1]] = upload(values, self._device)
         if self.replays:
             self.replays[next(size for size in self._sizes if size >= count)]()
         else:
@@ -64,7 +64,7 @@ class Prefiller:
         by_token, by_row, table = self._inputs
         ids, positions = by_token[:, :tokens]
         first_slot, slot, starts, lengths, state_index = by_row[:, :rows]
-        return Packed(ids, positions, table[:rows], first_slot, slot, starts, lengths, state_index)
+        return Packed(ids, positions, table[:, :rows], first_slot, slot, starts, lengths, state_index)
 
 
 def _batches(prefills: list[Prefill], tokens: int) -> Iterator[list[Prefill]]:

@@ -8,12 +8,14 @@ from torch import Tensor
 
 import custom_ops as ops
 
-from ..models.spec import LayerShape, Shape
+from ..models.recurrence import RecurrenceShape
+from ..models.spec import Shape
 from ..trajectory import SamplingParams
 from ..utils import cuda_graphs
 from ..utils.transfers import Download, upload
 from .capacity import BATCH_SIZES, Capacity, state_dtype
 from .decoder import Decoder, Places
+from .layout import Layout, layout_of
 from .pages import shared_pages
 from .prefill import Prefiller
 from .scheduler import Rows, Scheduler
@@ -30,27 +32,36 @@ _TAIL_SIZES = (1, 2, 4)
 _IDLE_ROW = np.array([-1 if field == "slot" else 0 for field in Rows._fields])
 
 
-def _new_cache(layer: LayerShape, capacity: Capacity, like: Tensor) -> tuple[Tensor, ...]:
-    if not layer.recurrence:
-        size = capacity.pages + 1, layer.kv_heads, ops.PAGE_SIZE, layer.head_size
-        return like.new_empty(size), like.new_empty(size)
-    histories = like.new_empty(capacity.states + 1, *layer.recurrence.history)
-    states = like.new_empty(capacity.states + 1, *layer.recurrence.state, dtype=state_dtype(like.dtype))
-    backlogs = states.new_empty(len(states), *ops.backlog_shape(*layer.recurrence.state))
+def _new_cache(shape: Shape, layout: Layout, capacity: Capacity, like: Tensor) -> list[tuple[Tensor, ...]]:
+    pages = (capacity.pages + 1) * len(layout.windows)
+    sizes = {store: (pages, store.kv_heads, ops.PAGE_SIZE, store.head_size) for store in layout.stores.values()}
+    stores = {store: (like.new_empty(size), like.new_empty(size)) for store, size in sizes.items()}
+    return [
+        _new_states(layer.recurrence, capacity, like) if layer.recurrence else stores[layout.stores[index]]
+        for index, layer in enumerate(shape.layers)
+    ]
+
+
+def _new_states(recurrence: RecurrenceShape, capacity: Capacity, like: Tensor) -> tuple[Tensor, ...]:
+    histories = like.new_empty(capacity.states + 1, *recurrence.history)
+    states = like.new_empty(capacity.states + 1, *recurrence.state, dtype=state_dtype(like.dtype))
+    backlogs = states.new_empty(len(states), *ops.backlog_shape(*recurrence.state))
     histories[EMPTY_STATE] = states[EMPTY_STATE] = backlogs[EMPTY_STATE] = 0
     return histories, states, backlogs
 
 
 class Runner:
     def __init__(self, shape: Shape, weights: Weights, rope: Tensor, capacity: Capacity) -> None:
-        self.capacity, device = capacity, rope.device
-        self.decoder = Decoder(shape, weights, rope, [_new_cache(layer, capacity, rope) for layer in shape.layers])
+        self.capacity, self.layout, device = capacity, layout_of(shape), rope.device
+        self.decoder = Decoder(shape, weights, rope, _new_cache(shape, self.layout, capacity, rope), self.layout.tables)
+        tables = len(self.layout.windows)
 
         def zeros(*size: int, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.zeros(size, dtype=dtype, device=device)
 
         self._state = upload(_IDLE_ROW[:, None].repeat(capacity.rows, axis=1), device)
-        self._table, self._shared_pages = zeros(capacity.rows, capacity.row_pages), zeros(capacity.rows)
+        self._tables = zeros(tables, capacity.rows, capacity.row_pages)
+        self._shared_pages = zeros(tables, capacity.rows)
         self._counts = zeros(capacity.rows)
         self._tokens, self._logprobs = zeros(capacity.rows, BURST), zeros(capacity.rows, BURST, dtype=torch.float32)
         self._params = SamplingParams(eos_token_id=())
@@ -59,7 +70,7 @@ class Runner:
         self._seen = zeros(capacity.rows, shape.vocabulary, dtype=torch.bool)
         self._rows = self._steps_ahead = 0
         self._sizes = [*(size for size in (*_TAIL_SIZES, *BATCH_SIZES) if size < capacity.rows), capacity.rows]
-        self.prefiller = Prefiller(self.decoder, capacity)
+        self.prefiller = Prefiller(self.decoder, capacity, tables)
         self._replays: dict[int, cuda_graphs.Work] = {}
         # The ops' plain PyTorch reads values back to the host, which a graph can't.
         if ops.has_kernels(device):
@@ -93,7 +104,7 @@ class Runner:
         """One token for each of the first `size` rows, from the embedding to the decision to stop."""
         token, slot, first_slot, last_slot, stream, min_position, state_index = self._state[:, :size]
         positions = (slot - first_slot).clamp(min=0)
-        places = Places(self._table[:size], self._shared_pages[:size], first_slot, slot)
+        places = Places(self._tables[:, :size], self._shared_pages[:, :size], first_slot, slot)
         logits = (decoder or self.decoder).decode(token, positions, places, state_index)
         seen = self._seen[:size]
         sampled, logprob = ops.sample(logits, self._settings, stream, positions, seen, self._is_eos, min_position)
@@ -110,8 +121,8 @@ class Runner:
             self._configure(scheduler.params)
         if not self._rows == rows == len(scheduler.carried):
             self._rearrange(scheduler)
-        self._table[:rows] = upload(scheduler.table, self._table.device)
-        self._shared_pages[:rows] = upload(shared_pages(scheduler.table), self._table.device)
+        self._tables[:, :rows] = upload(scheduler.table, self._tables.device).movedim(-1, 0)
+        self._shared_pages[:, :rows] = upload(shared_pages(scheduler.table), self._tables.device).T
 
         steps_left = scheduler.rows.last_slot - scheduler.rows.slot + 1
         steps_left[: len(scheduler.carried)] -= self._steps_ahead

@@ -2,14 +2,14 @@
 
 A sequence waits, then runs as a row of the batch, and may be paused with its pages once its turn has ended. Pages are
 granted a burst ahead. When they run out, they are taken from the paused, then from the waiting, and then from the
-youngest rows, which wait again and are prefilled anew. Pages that have slid out of every layer's window are freed.
+youngest rows, which wait again and are prefilled anew. Pages that have slid out of their table's window are freed.
 A hybrid's states are held and given up together with the pages.
 """
 
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +47,7 @@ class Prefill(NamedTuple):
     start: int
     first_slot: int
     pages: np.ndarray
+    """[places, tables]"""
     source: int = EMPTY_STATE
     state: int = EMPTY_STATE
     """It starts as a copy of `source`, and takes in the tokens. There may be none."""
@@ -59,9 +60,11 @@ class _Held(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, burst: int, window: float = math.inf) -> None:
-        self._capacity, self._burst, self._window = capacity, burst, window
-        self._pool = PagePool(capacity.pages)
+    def __init__(self, capacity: Capacity, burst: int, windows: Collection[float] = (math.inf,)) -> None:
+        self._capacity, self._burst, self._tables = capacity, burst, len(windows)
+        self._longest = capacity.row_pages * PAGE_SIZE
+        self._windows = np.array([min(window, self._longest) for window in windows], np.int64)
+        self._pool = PagePool(capacity.pages * self._tables)
         self._states = StatePool(capacity.states) if capacity.states else None
         self._prompts: dict[Request, np.ndarray] = {}
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -71,7 +74,7 @@ class Scheduler:
         # A row each: its sequence, or None once that is stopped; its column of `Rows`; and its pages.
         self.running = np.empty(0, object)
         self.state = np.empty((len(Rows._fields), 0), np.int64)
-        self.table = np.empty((0, capacity.row_pages), np.int64)
+        self.table = np.empty((0, capacity.row_pages, self._tables), np.int64)
         self.carried = np.empty(0, np.int64)
         """The rows of the burst before that are still here. New rows follow them."""
         self.params: SamplingParams | None = None
@@ -122,7 +125,7 @@ class Scheduler:
         if ended.any():
             self._release(self.table[ended], *self.running[ended])
             self._keep_rows(~ended)
-        if self._window < self._capacity.row_pages * PAGE_SIZE:
+        if self._windows.min() < self._longest:
             behind = self._pages_behind()
             self._release(self.table[behind])
             self.table[behind] = SPARE_PAGE
@@ -140,7 +143,7 @@ class Scheduler:
                 self._evict()
                 self._admit(prefills)
         missing = self._missing_pages(self._burst)
-        self.table[missing] = self._pool.take(int(missing.sum()))
+        self.table[missing] = self._take(int(missing.sum()))
         return prefills
 
     def _missing_pages(self, steps: int) -> np.ndarray:
@@ -148,15 +151,24 @@ class Scheduler:
         last_page = np.minimum(self.rows.slot + steps - 1, self.rows.last_slot) // PAGE_SIZE
         places = np.arange(self.table.shape[1])
         is_reached = (places >= self.rows.slot[:, None] // PAGE_SIZE) & (places <= last_page[:, None])
-        return (self.table == SPARE_PAGE) & is_reached
+        # A place gets its page in every table at once.
+        return (self.table[..., 0] == SPARE_PAGE) & is_reached
 
     def _pages_behind(self) -> np.ndarray:
-        """The places in the table that no row reads again, even one that a stop string ended a burst ago."""
-        oldest = self.rows.slot - self._burst - int(self._window)
-        return np.arange(self.table.shape[1]) < oldest[:, None] // PAGE_SIZE
+        """The pages in the tables that no row reads again, even one that a stop string ended a burst ago."""
+        oldest = self.rows.slot[:, None, None] - self._burst - self._windows
+        return (np.arange(self.table.shape[1])[:, None] < oldest // PAGE_SIZE) & (self.table != SPARE_PAGE)
+
+    @property
+    def _free(self) -> int:
+        """How many places could still be given a page in every table."""
+        return self._pool.free // self._tables
+
+    def _take(self, places: int) -> np.ndarray:
+        return self._pool.take(places * self._tables).reshape(places, self._tables)
 
     def _is_short_of_pages(self) -> bool:
-        return self._missing_pages(self._burst).sum() > self._pool.free
+        return self._missing_pages(self._burst).sum() > self._free
 
     def _evict(self) -> None:
         if self.paused:
@@ -177,7 +189,7 @@ class Scheduler:
         if not len(self.running):
             self.params = next(iter(self._waiting)).request.params
         ahead = self._burst + PAGE_SIZE
-        room = self._pool.free - int(self._missing_pages(ahead).sum())
+        room = self._free - int(self._missing_pages(ahead).sum())
         started = []
         for sequence in list(itertools.islice(self._waiting, self._capacity.rows - len(self.running))):
             params = sequence.request.params
@@ -204,7 +216,7 @@ class Scheduler:
         request = sequence.request
         if (pages := self._prompts.get(request)) is not None:
             self._pool.share(pages)
-        elif len(pages := self._pool.take(prompt_pages(sequence))):
+        elif len(pages := self._take(prompt_pages(sequence))):
             self._prompts[request] = pages
             state = self._states.take(prompt_owner(sequence)) if self._states else EMPTY_STATE
             prefills.append(Prefill(request.prompt[:-1], 0, first_slot(sequence), pages, EMPTY_STATE, state))
@@ -220,7 +232,7 @@ class Scheduler:
             state = self._states.take(sequence)
         if stored < sequence.length - 1 or source != state:
             more = max(pages_for(sequence, sequence.length) - len(pages), 0)
-            pages = np.concatenate((pages, self._pool.take(more)))
+            pages = np.concatenate((pages, self._take(more)))
             tokens = sequence.tokens[stored : sequence.length - 1]
             prefills.append(Prefill(tokens, stored, first_slot(sequence), pages, source, state))
         return pages
@@ -237,7 +249,7 @@ class Scheduler:
             self._hold_prompt(sequence, prefills)
 
     def _add_rows(self, started: list[tuple[Sequence, np.ndarray]]) -> None:
-        table, state = np.full((len(started), self.table.shape[1]), SPARE_PAGE), []
+        table, state = np.full((len(started), *self.table.shape[1:]), SPARE_PAGE), []
         for row, (sequence, pages) in enumerate(started):
             table[row, : len(pages)] = pages
             first, last = first_slot(sequence), sequence.length - 1
@@ -254,7 +266,7 @@ class Scheduler:
 
     def _pause(self, row: int) -> None:
         # Places that a window has left stay, so that the other pages keep theirs.
-        last = np.flatnonzero(self.table[row] != SPARE_PAGE)[-1]
+        last = np.flatnonzero(self.table[row, :, 0] != SPARE_PAGE)[-1]
         self.paused[self.running[row]] = self.table[row, : last + 1].copy()
         self.running[row], self.table[row] = None, SPARE_PAGE
 
@@ -263,9 +275,10 @@ class Scheduler:
         self._waiting.move_to_end(sequence, last=False)
 
     def _release(self, pages: np.ndarray, *sequences: Sequence) -> None:
-        """Also the states of these sequences, and of the prompts that nobody holds any more."""
+        """Also the states of these sequences, and of the prompts that nobody holds whole any more."""
         self._pool.release(pages)
-        references, before = self._pool.references, self._prompts
-        self._prompts = {request: shared for request, shared in before.items() if references[shared[0]]}
+        # The first of a prompt's pages to be freed is at the start of the narrowest window's table.
+        references, before, first = self._pool.references, self._prompts, (0, int(self._windows.argmin()))
+        self._prompts = {request: shared for request, shared in before.items() if references[shared[first]]}
         if self._states:
             self._states.release(*sequences, *(request for request in before if request not in self._prompts))

@@ -54,15 +54,15 @@ def test_a_backlog_goes_wherever_its_state_does(monkeypatch):
     """The reference keeps none, so the kernel stands in. A state that is read before it is written shows."""
     kernels = pytest.importorskip("custom_ops.triton_kernels.recurrent")
     monkeypatch.setattr("custom_ops.reference.recurrent.gated_delta", kernels.gated_delta)
-    new_cache = runner._new_cache
+    new_states = runner._new_states
 
-    def poisoned(layer, *arguments):
-        cache = new_cache(layer, *arguments)
-        for stored in cache if layer.recurrence else ():
+    def poisoned(*arguments):
+        cache = new_states(*arguments)
+        for stored in cache:
             stored[EMPTY_STATE + 1 :] = 1
         return cache
 
-    monkeypatch.setattr(runner, "_new_cache", poisoned)
+    monkeypatch.setattr(runner, "_new_states", poisoned)
     model = tiny_model("qwen3_5_text", linear_num_key_heads=1, linear_num_value_heads=1)
     engine, short_turns = drgrpo.Engine(model), drgrpo.SamplingParams(eos_token_id=range(2, 30))
     sequences = engine.add([[11, 12, 13]], 2, 20, short_turns, seed=0, keep_cache=True)

@@ -25,17 +25,20 @@ def group(index, length, limits, keeps_cache=False, temperature=1.0):
 class Device:
     """A cache of token ids, so that a page or a state that is shared or reused too early shows as a wrong id."""
 
-    def __init__(self, capacity, burst, rng, window=math.inf):
-        self.cache, self.burst, self.rng = np.full((capacity.pages + 1, PAGE_SIZE), -1), burst, rng
-        self.prefilled, self.window, self.states = 0, window, {EMPTY_STATE: []}
+    def __init__(self, capacity, burst, rng, windows):
+        self.cache, self.burst, self.rng = np.full((capacity.pages * len(windows) + 1, PAGE_SIZE), -1), burst, rng
+        self.prefilled, self.windows, self.states = 0, windows, {EMPTY_STATE: []}
+        # Each table's layers store other values for a token.
+        self.marks = 10**10 * np.arange(len(windows))
 
     def prefill(self, prefills):
         for tokens, start, first, pages, source, state in sorted(prefills, key=lambda prefill: prefill.start):
             if state != EMPTY_STATE:
                 self.states[state] = self.states[source] + tokens.tolist()
             slots = first + start + np.arange(len(tokens))
-            assert SPARE_PAGE not in pages[max(first + start + 1 - self.window, 0) // PAGE_SIZE :]
-            self.cache[pages[slots // PAGE_SIZE], slots % PAGE_SIZE] = tokens
+            for table, window, mark in zip(pages.T, self.windows, self.marks, strict=True):
+                assert SPARE_PAGE not in table[max(first + start + 1 - window, 0) // PAGE_SIZE :]
+                self.cache[table[slots // PAGE_SIZE], slots % PAGE_SIZE] = tokens + mark
             self.prefilled += len(tokens)
 
     def decode(self, scheduler):
@@ -45,11 +48,12 @@ class Device:
             assert last[row] - slot[row] + 1 == sequence.room
             for _ in range(self.burst):
                 page, offset = divmod(slot[row], PAGE_SIZE)
-                assert scheduler.table[row, page] != SPARE_PAGE
-                self.cache[scheduler.table[row, page], offset] = token[row]
-                read = self.cache[scheduler.table[row]].ravel()[first[row] : slot[row] + 1]
-                oldest = max(sequence.length - self.window, 0)
-                assert read[oldest:].tolist() == sequence.tokens[oldest : sequence.length].tolist()
+                for table, window, mark in zip(scheduler.table[row].T, self.windows, self.marks, strict=True):
+                    assert table[page] != SPARE_PAGE
+                    self.cache[table[page], offset] = token[row] + mark
+                    read = self.cache[table].ravel()[first[row] : slot[row] + 1] - mark
+                    oldest = max(sequence.length - window, 0)
+                    assert read[oldest:].tolist() == sequence.tokens[oldest : sequence.length].tolist()
                 if state[row] != EMPTY_STATE:
                     self.states[state[row]].append(token[row])
                     assert self.states[state[row]] == sequence.tokens[: sequence.length].tolist()
@@ -60,8 +64,9 @@ class Device:
                     break
 
 
-# A window, and the bytes of a state.
-models = st.tuples(st.just(math.inf), st.sampled_from([0, 10, 500])) | st.tuples(st.integers(1, 80), st.just(0))
+windows = st.lists(st.integers(1, 80) | st.just(math.inf), min_size=1, max_size=3)
+# Each table's window, and the bytes of a state.
+models = st.tuples(st.just([math.inf]), st.sampled_from([0, 10, 500])) | st.tuples(windows, st.just(0))
 limits = st.lists(st.integers(1, 150), min_size=1, max_size=4)
 groups = st.lists(st.tuples(st.integers(1, 130), limits, st.booleans(), st.sampled_from([1, 1, 1, 2])), min_size=1)
 
@@ -70,12 +75,12 @@ groups = st.lists(st.tuples(st.integers(1, 130), limits, st.booleans(), st.sampl
 @given(groups, st.integers(0, 400) | st.integers(0, 9000), st.integers(1, 16), models, st.integers())
 def test_every_row_reads_its_own_history_as_work_is_added_extended_and_dropped(shapes, spare, burst, model, seed):
     to_add, rng = [group(index, *shape) for index, shape in enumerate(shapes[:10])], random.Random(seed)
-    window, costs = model[0], Costs(row=30, page=100, state=model[1])
+    windows, costs = model[0], Costs(row=30, page=100, state=model[1])
     wanted = Capacity.wanted_by([sequence for each in to_add for sequence in each], has_states=costs.state > 0)
     budget = wanted.least_bytes(costs) + spare
     capacity = wanted.within(budget, costs)
     assert capacity.bytes(costs) <= budget
-    scheduler, device, live = Scheduler(capacity, burst, window), Device(capacity, burst, rng, window), []
+    scheduler, device, live = Scheduler(capacity, burst, windows), Device(capacity, burst, rng, windows), []
 
     while to_add or live:
         while to_add and (not live or rng.random() < 0.7):
@@ -96,7 +101,7 @@ def test_every_row_reads_its_own_history_as_work_is_added_extended_and_dropped(s
             else:
                 live.remove(sequence)
                 scheduler.stop(sequence, pause=False)
-    assert scheduler.is_empty and scheduler._pool.free == capacity.pages
+    assert scheduler.is_empty and scheduler._pool.free == capacity.pages * len(windows)
     assert not costs.state or scheduler._states.free == capacity.states
 
 

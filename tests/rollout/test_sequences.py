@@ -184,11 +184,20 @@ def test_a_stop_string_is_found_among_byte_tokens_wherever_the_bursts_end(text):
         assert found == [None] * (end - checked - 1) + [end] * (len(ids) - end + 1)
 
 
-def test_a_window_frees_the_pages_behind_it(monkeypatch):
-    """Four rows of five pages each run side by side in twelve, and a stop string ends turns in the midst of bursts."""
-    model = tiny_model("mistral", sliding_window=20, num_hidden_layers=1)
+# The seven local layers leave one place of their four sets empty.
+MIXED = ["full_attention" if index in (1, 4) else "sliding_attention" for index in range(9)]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "pages"),
+    [("mistral", {"num_hidden_layers": 1}, 12), ("gemma3_text", {"num_hidden_layers": 9, "layer_types": MIXED}, 15)],
+    ids=["mistral", "gemma3"],
+)
+def test_a_window_frees_the_pages_behind_it(monkeypatch, device, family, settings, pages):
+    """Four rows that would fill 21 pages run side by side, and a stop string ends turns in the midst of bursts."""
+    model = tiny_model(family, sliding_window=20, device=device, **settings)
     costs = costs_of(describe(model).shape, torch.float32)
-    engine = drgrpo.Engine(model, Letters(), memory_budget=Capacity(4, 12).bytes(costs))
+    engine = drgrpo.Engine(model, Letters(), memory_budget=Capacity(4, pages).bytes(costs))
     monkeypatch.setattr(Scheduler, "_evict", lambda self: pytest.fail("out of pages"))
     params = drgrpo.SamplingParams(eos_token_id=(), stop_strings=["ab"])
     sequences = engine.add([[5, 6, 7]], 4, 160, params, seed=0, keep_cache=True)
