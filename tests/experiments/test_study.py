@@ -10,11 +10,14 @@ from tests.experiments.folders import SETTINGS
 STUDY = Study(settings=SETTINGS, variants={"a": {}, "b": {"loss_type": "grpo"}})
 
 
-@pytest.mark.parametrize("name", ["implementations", "objectives", "objectives-cpu", "samplers", "teacher"])
+@pytest.mark.parametrize(
+    "name",
+    ["implementations", "objectives", "objectives-cpu", "samplers", "samplers-arithmetic", "samplers-sums", "teacher"],
+)
 def test_a_shipped_study_varies_one_setting_over_three_seeds(name):
     study = Study.read(name)
     assert len({key for changes in study.variants.values() for key in changes}) == 1
-    assert len(study.trials) == 6
+    assert len(study.trials) == 3 * len(study.variants)
     assert not list(study.warnings())
     assert name in STUDIES
 
