@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..config import Config
+from ..train.schedule import has_budget
 from ..utils.terminal import say
 from .flags import add_recipe, add_settings, config_from
 from .processes import in_each, is_first_process, joined
@@ -35,7 +36,7 @@ def rehearsal(read_config: Callable[[], Config]) -> Iterator["Trainer"]:
     with joined():
         config = replace(in_each(read_config), output_dir=None, resume=False)
         # Training on an environment alone needs a budget, which a rehearsal does not spend.
-        if not (config.train_data or config.max_steps or config.max_minutes or config.max_sampled_tokens):
+        if not (config.train_data or has_budget(config)):
             config = replace(config, max_minutes=60)
         yield _trainer(config, is_quiet=True)
 

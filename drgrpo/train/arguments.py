@@ -16,7 +16,7 @@ from ..run.checkpoint import verify
 from ..run.stored import StoredRun
 from ..utils.errors import UsageError
 from .prompts import ExampleSplits, empty_rows, read_eval_examples, read_splits, type_notes
-from .schedule import split_seed
+from .schedule import has_budget, split_seed
 from .verifier import Verifier
 
 
@@ -137,7 +137,7 @@ def _check_job(config: Config, agent: Agent | None, *, has_data: bool, has_rewar
     if not (has_data or config.train_data):
         if not (agent and agent.has_environments) or agent.is_routed:
             raise UsageError("there is no training data: give --train-data, or a recipe")
-        if not (config.max_steps or config.max_minutes or config.max_sampled_tokens):
+        if not has_budget(config):
             raise UsageError("with no training data, an environment never runs out: give --max-steps or another budget")
         if config.prompt_sampler == "curriculum":
             raise UsageError("curriculum chooses among rows, and there are none: give --train-data, or another sampler")

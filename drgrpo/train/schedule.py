@@ -36,7 +36,7 @@ class Budget:
     def of(cls, config: Config, train_size: int) -> Self:
         """Raises if the learning rate can't be scheduled over it, which would otherwise show only mid-run."""
         limits = (config.max_steps, config.max_minutes and 60 * config.max_minutes, config.max_sampled_tokens)
-        if not any(limits):
+        if not has_budget(config):
             limits = (math.ceil(train_size / config.prompts_per_step), None, None)
         budget = cls(*(limit or math.inf for limit in limits))
         last = int(min(budget.steps, _ENDLESS)) - 1
@@ -56,6 +56,10 @@ class Budget:
         """The run's length, if time and tokens go on being spent at the pace so far."""
         share = max(progress.train_time / self.seconds, progress.sampled_tokens / self.tokens)
         return min(self.steps, progress.step / share if share else _ENDLESS)
+
+
+def has_budget(config: Config) -> bool:
+    return bool(config.max_steps or config.max_minutes or config.max_sampled_tokens)
 
 
 def learning_rate(config: Config, budget: Budget, progress: Progress) -> float:
