@@ -7,7 +7,7 @@
     python -m bench.accuracy plot runs/curves/* --output accuracy.svg
 
 A run has a new process, whose clock counts from its launch and stands still only while a snapshot is written. Our
-minutes include start-up and any warm start. TRL's begin at its first step, and its curve is later by its start-up.
+minutes include start-up and any warm start. TRL's begin at its first step, and its start-up is stated apart.
 Snapshots are scored afterwards, by one evaluator, so no evaluation warms an engine or takes training's time.
 """
 
@@ -25,13 +25,14 @@ from bench import accuracy_peers, vllm_peers
 from bench.chart import STYLE
 from bench.harness import Contender
 from bench.training_peers import real_settings
-from bench.workload import DRY_RUN, REAL
+from bench.workload import DRY_RUN
 from drgrpo import Config
 from drgrpo.train.arguments import read_eval_job
 from drgrpo.train.evaluation import evaluate, prepare_evaluation
 from drgrpo.utils.distributed import World
 
 CURVE = "curve.json"
+RECIPE = "smollm2-gsm8k-5min"
 
 
 def train(folder, recipe, warm_start, trl, minutes, points, seed, label):
@@ -82,7 +83,7 @@ def plot(folders, output):
             means = [tuple(map(fmean, zip(*points, strict=True))) for points in zip(*lines, strict=True)]
             label += f" (mean of {len(lines)} runs)" * (len(lines) > 1)
             axes.plot(*zip(*means, strict=True), color=f"C{colour}", marker="o", markersize=3, label=label)
-        axes.set(xlabel="GPU-minutes, with start-up", ylabel="Held-out greedy accuracy", xlim=(0, None))
+        axes.set(xlabel="GPU-minutes, with drgrpo's start-up and without TRL's", ylabel="Held-out greedy accuracy", xlim=(0, None))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.legend(frameon=False)
         figure.savefig(output, metadata={"Date": None} if output.suffix == ".svg" else None)
@@ -94,7 +95,7 @@ def main():
     training, scoring, plotting = (commands.add_parser(each.__name__) for each in (train, score, plot))
     training.set_defaults(command=train)
     training.add_argument("folder", type=Path)
-    training.add_argument("--recipe", default=REAL, help="a name or a TOML file; TRL takes its batch and its rate")
+    training.add_argument("--recipe", default=RECIPE, help="a name or a TOML file; TRL takes its batch and its rate")
     stages = training.add_mutually_exclusive_group()
     stages.add_argument("--warm-start", metavar="RECIPE", help="a recipe of sft, to run first")
     stages.add_argument("--trl", action="store_true")

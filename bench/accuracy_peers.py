@@ -23,7 +23,7 @@ class Clock:
 
     def __init__(self, folder, budget, snapshots):
         self.folder, self.budget, self._snapshots = folder.resolve(), budget, snapshots
-        self._zero, self._due, self.points = time.time(), [], []
+        self._zero, self._due, self.points, self._left_out = time.time(), [], [], 0
 
     @property
     def seconds(self):
@@ -34,6 +34,11 @@ class Clock:
     @property
     def is_spent(self):
         return not self._due
+
+    def restart(self):
+        """Leave out the time so far, which the record keeps as start-up."""
+        self._left_out = self.seconds
+        self._zero += self._left_out
 
     def note(self, model, step=0):
         self.points.append({"seconds": self.seconds, "step": step, "model": str(model)})
@@ -55,7 +60,7 @@ class Clock:
 
     def record(self):
         device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
-        return {"device": device, "startup": self.points[0]["seconds"], "points": self.points}
+        return {"device": device, "startup": self._left_out + self.points[0]["seconds"], "points": self.points}
 
 
 def drgrpo_run():
@@ -82,11 +87,11 @@ def drgrpo_run():
         trainer = drgrpo.Trainer(args=drgrpo.Config(**settings | _NO_EVALUATION | budget))
         clock.note(settings["model"])
         clock.begin(clock.budget)
-        rewards = []
+        metrics = []
         while not clock.is_spent:
-            rewards.append(trainer.step().metrics["reward"])
+            metrics.append(trainer.step().metrics)
             clock.after_step(trainer.progress.step, trainer.model, trainer.collector.tokenizer)
-        return clock.record() | {"rewards": rewards}
+        return clock.record() | {"metrics": metrics}
 
     return run
 
@@ -99,12 +104,13 @@ def trl_run():
     def run(clock, settings):
         class Timed(TrainerCallback):
             def on_train_begin(self, *_, **__):
+                clock.restart()
                 clock.note(config.model)
-                clock.begin(clock.seconds + clock.budget)
+                clock.begin(clock.budget)
 
             def on_step_begin(self, args, state, control, optimizer, **_):
                 """Our schedule, over the same share of the time."""
-                progress = Progress(state.global_step, clock.seconds - clock.points[0]["seconds"])
+                progress = Progress(state.global_step, clock.seconds)
                 for group in optimizer.param_groups:
                     group["lr"] = learning_rate(config, Budget(math.inf, clock.budget, math.inf), progress)
 
@@ -120,7 +126,8 @@ def trl_run():
         # Its cache grows with the batch, so that still no row waits.
         work, batches = TRAININGS[REAL], _rows(config) / _rows(drgrpo.Config(**read_settings(REAL)))
         work = work._replace(trl_cache_gib=math.ceil(batches * work.trl_cache_gib))
-        trl_vllm_trainer(work, config, Timed(), _ENDLESS, **alike).train()
-        return clock.record()
+        trainer = trl_vllm_trainer(work, config, Timed(), _ENDLESS, **alike, logging_strategy="steps", logging_steps=1)
+        trainer.train()
+        return clock.record() | {"metrics": trainer.state.log_history}
 
     return run

@@ -103,3 +103,14 @@ def test_the_accuracy_clock_counts_start_up_and_not_snapshots(tmp_path, monkeypa
         clock.after_step(step, slow, slow)
     assert clock.is_spent
     assert [(point["step"], point["seconds"]) for point in clock.points] == [(0, 10), (3, 22), (5, 30)]
+    assert clock.record()["startup"] == 10
+
+
+def test_a_restarted_accuracy_clock_states_the_start_up_apart(tmp_path, monkeypatch):
+    now = [100]
+    monkeypatch.setattr(accuracy_peers, "time", types.SimpleNamespace(time=lambda: sum(now)))
+    clock = accuracy_peers.Clock(tmp_path, 30, 2)
+    now.append(70)
+    clock.restart()
+    clock.note("base")
+    assert (clock.record()["startup"], clock.points[0]["seconds"]) == (70, 0)
