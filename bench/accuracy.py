@@ -83,9 +83,10 @@ def plot(folders, output):
             means = [tuple(map(fmean, zip(*points, strict=True))) for points in zip(*lines, strict=True)]
             label += f" (mean of {len(lines)} runs)" * (len(lines) > 1)
             axes.plot(*zip(*means, strict=True), color=f"C{colour}", marker="o", markersize=3, label=label)
-        axes.set(xlabel="GPU-minutes, with drgrpo's start-up and without TRL's", ylabel="Held-out greedy accuracy", xlim=(0, None))
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-        axes.legend(frameon=False)
+        axes.set_xlabel("GPU-minutes, with drgrpo's start-up and without TRL's")
+        axes.set(ylabel="Held-out greedy accuracy", xlim=(0, None), ylim=(0, None))
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axes.legend(frameon=False, loc="lower center", ncols=len(runs), fontsize="small")
         figure.savefig(output, metadata={"Date": None} if output.suffix == ".svg" else None)
 
 

@@ -128,6 +128,8 @@ def trl_run():
         work = work._replace(trl_cache_gib=math.ceil(batches * work.trl_cache_gib))
         trainer = trl_vllm_trainer(work, config, Timed(), _ENDLESS, **alike, logging_strategy="steps", logging_steps=1)
         trainer.train()
-        return clock.record() | {"metrics": trainer.state.log_history}
+        # The rate that it logs is its scheduler's, which `Timed` overrides.
+        metrics = [{key: x[key] for key in x if key != "learning_rate"} for x in trainer.state.log_history]
+        return clock.record() | {"metrics": metrics}
 
     return run
