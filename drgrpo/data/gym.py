@@ -4,9 +4,9 @@ import ast
 import json
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from ..utils.errors import UsageError
 from ..utils.terminal import remark
@@ -27,6 +27,7 @@ _DRAWS_A_PROBLEM = {"train": 3, "test": 8}
 _GENERATING_SECONDS = 120
 _PATIENCE_SECONDS = 10
 _FAILURES_AT_FIRST = 20
+_MOST_AT_ONCE = 256
 _NONSENSE = "qzx vwk"
 
 
@@ -34,14 +35,23 @@ def is_gym(source: Any) -> bool:
     return isinstance(source, str) and source.startswith(PREFIX)
 
 
-def is_solved(task: str, entry: dict[str, Any], answers: list[str]) -> bool:
-    """Whether the scorer gives 1 to any of the answers. `task` is an example's `gym_task`."""
-    name, _, settings = task.partition(":")
-    try:
-        return gym_process.call(SCORING_SECONDS, "is_solved", name, settings, entry, answers)
-    except GymTimeoutError as error:
-        logger.warning(f"The scorer of {name} gave {error} for {quote(answers[0])}, which counts as wrong.")
-        return False
+class Attempt(NamedTuple):
+    task: str
+    """An example's `gym_task`."""
+    entry: dict[str, Any]
+    answers: list[str]
+
+
+def are_solved(attempts: Sequence[Attempt]) -> Iterator[bool]:
+    """For each, whether the scorer gives 1 to any of its answers."""
+    calls = [(*task.partition(":")[::2], entry, answers) for task, entry, answers in attempts]
+    outcomes = gym_process.call_each(SCORING_SECONDS, "is_solved", calls)
+    for (name, *_, answers), outcome in zip(calls, outcomes, strict=True):
+        if isinstance(outcome, GymError):
+            raise outcome
+        if isinstance(outcome, GymTimeoutError):
+            logger.warning(f"The scorer of {name} gave {outcome} for {quote(answers[0])}, which counts as wrong.")
+        yield outcome is True
 
 
 @dataclass(frozen=True)
@@ -87,7 +97,7 @@ def read_gym(source: str, split: str | None) -> Table:
         raise UsageError(f"{source} has too few distinct problems for a {request.split} split. Widen its settings.")
     if len(entries) < request.size:
         reading.warn(f"{source} gave only {len(entries):,} distinct problems for its {request.split} split.")
-    if request.split == "train" and any(is_solved(task, entry, [_NONSENSE]) for entry in entries[:8]):
+    if request.split == "train" and any(are_solved([Attempt(task, entry, [_NONSENSE]) for entry in entries[:8]])):
         reading.warn(f"{source}: its scorer gives 1 to nonsense, so its accuracy means little. Use another --reward.")
     reading.rows = len(entries)
     return Table(reading, [{"prompt": entry["question"], **entry, "gym_task": task} for entry in entries])
@@ -112,16 +122,25 @@ def _distinct_entries(request: _Request, reading: Reading) -> Iterator[dict[str,
 
 def _draw(request: _Request, reading: Reading) -> Iterator[dict[str, Any]]:
     """A generator may give up on a seed. If it does on all of the first, its settings are at fault."""
-    draws = _DRAWS_A_PROBLEM[request.split] * request.size + 100
-    dataset, failures = (request.name, request.settings, _SEEDS[request.split], draws), 0
-    for index in range(draws):
-        try:
-            yield gym_process.call(_GENERATING_SECONDS, "problem", *dataset, index)
-        except (GymError, GymTimeoutError) as error:
-            failures += 1
-            if isinstance(error, GymTimeoutError) or failures == index + 1 == _FAILURES_AT_FIRST:
-                raise UsageError(f"{reading.source} makes no problems ({error}). Check its settings.") from None
-            reading.skip("seeds on which the generator failed")
+    failures = 0
+    for count, outcome in enumerate(_generate(request), start=1):
+        if not isinstance(outcome, UsageError):
+            yield outcome
+            continue
+        failures += 1
+        if isinstance(outcome, GymTimeoutError) or failures == count == _FAILURES_AT_FIRST:
+            raise UsageError(f"{reading.source} makes no problems ({outcome}). Check its settings.")
+        reading.skip("seeds on which the generator failed")
+
+
+def _generate(request: _Request) -> Iterator[Any]:
+    """Each seed's problem or error. A batch is a small share of those made, so a slow task makes few in vain."""
+    draws, made = _DRAWS_A_PROBLEM[request.split] * request.size + 100, 0
+    dataset = request.name, request.settings, _SEEDS[request.split], draws
+    while made < draws:
+        indices = range(made, min(made + 1 + made // 16, made + _MOST_AT_ONCE, draws))
+        yield from gym_process.call_each(_GENERATING_SECONDS, "problem", [(*dataset, index) for index in indices])
+        made = indices.stop
 
 
 def _parse_settings(text: str, source: str) -> dict[str, Any]:

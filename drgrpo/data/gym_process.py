@@ -11,6 +11,7 @@ import pickle
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -39,10 +40,20 @@ class _Process:
         self._child: Any = None
 
     def call(self, seconds: float, function: str, *arguments: Any) -> Any:
-        with self._lock:
-            if self._child is None or self._child.poll() is not None:
-                self._start()
-            return self._exchange(seconds, function, arguments)
+        (outcome,) = self.call_each(seconds, function, [arguments])
+        if isinstance(outcome, UsageError):
+            raise outcome
+        return outcome
+
+    def call_each(self, seconds: float, function: str, calls: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
+        """Each one's result, or else its error. They go together, since a round trip takes longer than most do."""
+        while calls:
+            with self._lock:
+                if self._child is None or self._child.poll() is not None:
+                    self._start()
+                outcomes = self._exchange(seconds, function, calls)
+            yield from outcomes
+            calls = calls[len(outcomes) :]
 
     def stop(self) -> None:
         child, self._child = self._child, None
@@ -63,29 +74,31 @@ class _Process:
             env=os.environ | environment,
             start_new_session=True,  # Ctrl-C is the trainer's to handle.
         )
-        try:
-            self._exchange(_START_SECONDS, "tasks", ())  # Its imports must not count against the first call's time.
-        except UsageError as error:
+        # Its imports must not count against the first call's time.
+        (outcome,) = self._exchange(_START_SECONDS, "tasks", [()])
+        if isinstance(outcome, UsageError):
             self.stop()
-            raise UsageError(f"reasoning-gym did not start ({error}). Reinstall it.") from None
+            raise UsageError(f"reasoning-gym did not start ({outcome}). Reinstall it.")
 
-    def _exchange(self, *request: Any) -> Any:
+    def _exchange(self, seconds: float, function: str, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """The outcomes, as far as that of a call which ends the process."""
+        outcomes = []
         try:
-            self._child.stdin.write(pickle.dumps(request))
+            self._child.stdin.write(pickle.dumps((seconds, function, calls)))
             self._child.stdin.flush()
-            failure, result = pickle.load(self._child.stdout)
-        except BaseException as error:  # After Ctrl-C, the unread reply would answer the next call.
+            for _ in calls:
+                failure, result = pickle.load(self._child.stdout)
+                outcomes.append(GymError(failure) if failure else result)
+        except BaseException as error:  # After Ctrl-C, an unread reply would answer the next call.
             self.stop()
-            if isinstance(error, EOFError):
-                raise GymTimeoutError(f"no reply within {request[0]:g} s") from None
-            raise
-        if failure:
-            raise GymError(failure)
-        return result
+            if not isinstance(error, EOFError):
+                raise
+            outcomes.append(GymTimeoutError(f"no reply within {seconds:g} s"))
+        return outcomes
 
 
 _process = _Process()
-call = _process.call
+call, call_each = _process.call, _process.call_each
 atexit.register(_process.stop)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_process.forget)

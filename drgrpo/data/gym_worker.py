@@ -1,4 +1,4 @@
-"""The process behind `gym.py`: answers one pickled request at a time, and ends when its input does."""
+"""The process behind `gym.py`: answers each call of a pickled request in turn, and ends when its input does."""
 
 import faulthandler
 import functools
@@ -62,22 +62,27 @@ def _score(scorer: Any, answer: str, entry: dict[str, Any]) -> float:
         return 0
 
 
+def _reply(seconds: float, function: Any, arguments: tuple[Any, ...]) -> bytes:
+    # This watchdog is a C thread that needs no GIL, so it ends even one long multiplication.
+    faulthandler.dump_traceback_later(seconds, exit=True)
+    try:
+        return pickle.dumps((None, function(*arguments)))
+    except Exception as error:
+        return pickle.dumps((f"{type(error).__name__}: {error}", None))
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
 def main() -> None:
     # Generators print, and the trainer must read nothing but replies.
     requests, replies = os.fdopen(sys.stdin.fileno(), "rb"), os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     functions: dict[str, Any] = {"tasks": tasks, "problem": problem, "is_solved": is_solved}
     while requests.peek():
-        seconds, function, arguments = pickle.load(requests)
-        # This watchdog is a C thread that needs no GIL, so it ends even one long multiplication.
-        faulthandler.dump_traceback_later(seconds, exit=True)
-        try:
-            reply = pickle.dumps((None, functions[function](*arguments)))
-        except Exception as error:
-            reply = pickle.dumps((f"{type(error).__name__}: {error}", None))
-        faulthandler.cancel_dump_traceback_later()
-        replies.write(reply)
-        replies.flush()
+        seconds, function, calls = pickle.load(requests)
+        for arguments in calls:
+            replies.write(_reply(seconds, functions[function], arguments))
+            replies.flush()
 
 
 if __name__ == "__main__":

@@ -87,9 +87,16 @@ def test_a_scorer_that_hangs_is_ended_and_problems_stay_the_same(monkeypatch, ca
     (example,) = load_examples("gym:countdown:size=1")
     with monkeypatch.context() as patch:
         patch.setattr(gym, "SCORING_SECONDS", 0.2)
-        assert scores([example], ["9**9**9"]) == [0]
-    assert "counts as wrong" in caplog.text
+        replies = [example["answer"], "9**9**9", example["answer"], "9**9**9", "1"]
+        assert scores([example] * 5, replies) == [1, 0, 1, 0, 0]
+    assert caplog.text.count("counts as wrong") == 2
     assert load_examples("gym:ransom_note:size=8") == before
+
+
+def test_a_batch_may_be_larger_than_a_pipe_holds():
+    examples = list(load_examples("gym:chain_sum:size=3000"))
+    replies = [example["answer"] + "1" * (row % 2) for row, example in enumerate(examples)]
+    assert scores(examples * 2, replies * 2) == [1, 0] * 3000
 
 
 def test_a_scorer_that_accepts_anything_is_warned_of(caplog):
