@@ -8,12 +8,10 @@ from drgrpo.utils.errors import UsageError
 from tests.experiments.folders import SETTINGS
 
 STUDY = Study(settings=SETTINGS, variants={"a": {}, "b": {"loss_type": "grpo"}})
+SHIPPED = "implementations objectives objectives-cpu samplers samplers-arithmetic samplers-gsm8k samplers-sums teacher"
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["implementations", "objectives", "objectives-cpu", "samplers", "samplers-arithmetic", "samplers-sums", "teacher"],
-)
+@pytest.mark.parametrize("name", SHIPPED.split())
 def test_a_shipped_study_varies_one_setting_over_three_seeds(name):
     study = Study.read(name)
     assert len({key for changes in study.variants.values() for key in changes}) == 1
