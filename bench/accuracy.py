@@ -6,8 +6,8 @@
     python -m bench.accuracy score runs/curves/*
     python -m bench.accuracy plot runs/curves/* --output accuracy.svg
 
-A run has a new process, whose clock counts from its launch and stands still only while a snapshot is written. Our
-minutes include start-up and any warm start. TRL's begin at its first step, and its start-up is stated apart.
+A run has a new process, whose clock stands still only while a snapshot is written. Our minutes count from its launch,
+with no kernel built, and include any warm start. TRL's begin at its first step, and its start-up is stated apart.
 Snapshots are scored afterwards, by one evaluator, so no evaluation warms an engine or takes training's time.
 """
 
@@ -23,7 +23,7 @@ from matplotlib.ticker import PercentFormatter
 
 from bench import accuracy_peers, vllm_peers
 from bench.chart import STYLE
-from bench.harness import Contender
+from bench.harness import Contender, caches_in
 from bench.training_peers import real_settings
 from bench.workload import DRY_RUN
 from drgrpo import Config
@@ -41,7 +41,7 @@ def train(folder, recipe, warm_start, trl, minutes, points, seed, label):
     settings = real_settings(recipe) | {"seed": seed, "max_steps": None, "max_sampled_tokens": None}
     label = label or ("TRL with vLLM" if trl else "drgrpo" + " with a warm start" * bool(warm_start))
     first_stage = [real_settings(warm_start) | {"seed": seed}] if warm_start else []
-    make, environment = accuracy_peers.drgrpo_run, None
+    make, environment = accuracy_peers.drgrpo_run, caches_in(folder / "caches")
     if trl:
         make, environment = accuracy_peers.trl_run, None if DRY_RUN else vllm_peers.ENVIRONMENT
     clock = accuracy_peers.Clock(folder, 60 * minutes, points)

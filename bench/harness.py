@@ -19,6 +19,13 @@ RESULTS = Path(os.environ.get("DRGRPO_BENCH_RESULTS", ROOT / ".benchmarks"))
 # Seconds that a set-up or a run may take. A contender that hangs must not cost the others their turns.
 PATIENCE = float(os.environ.get("DRGRPO_BENCH_PATIENCE", 1800))
 _LOG_TAIL = 6000
+_CACHES = "DRGRPO_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUTE_DSL_CACHE_DIR", "CUDA_CACHE_PATH"
+
+
+def caches_in(folder):
+    """The environment of a process that finds no build but those in `folder`."""
+    folder.mkdir(exist_ok=True)
+    return dict.fromkeys(_CACHES, str(folder.resolve()))
 
 
 def serve(descriptor):

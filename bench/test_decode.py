@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from bench import decode_peers as peers
-from bench.harness import Contender, selected, side_by_side
+from bench.harness import Contender, caches_in, selected, side_by_side
 from bench.workload import SAMPLING_OPTIONS, SHAPES, STANDARD
 
 pytestmark = pytest.mark.gpu
@@ -54,7 +54,7 @@ class TestSideBySide:
 
 @pytest.fixture(scope="module")
 def kernel_caches(tmp_path_factory):
-    return {name: str(tmp_path_factory.mktemp("cache")) for name in ("DRGRPO_CACHE_DIR", "TRITON_CACHE_DIR")}
+    return caches_in(tmp_path_factory.mktemp("caches"))
 
 
 @pytest.mark.parametrize(("caches", "seconds"), [("empty", 20), ("filled", 8)])

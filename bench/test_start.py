@@ -8,13 +8,12 @@ import time
 import pytest
 
 import drgrpo
-from bench.harness import Contender
+from bench.harness import Contender, caches_in
 from bench.training_peers import real_settings
 from bench.workload import DRY_RUN
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hub]
 
-CACHES = "DRGRPO_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUTE_DSL_CACHE_DIR", "CUDA_CACHE_PATH"
 STEPS = 3 if DRY_RUN else 8
 
 
@@ -40,7 +39,7 @@ def first_steps():
 
 @pytest.fixture(scope="module")
 def starts(tmp_path_factory):
-    environment, found = {name: str(tmp_path_factory.mktemp("cache")) for name in CACHES}, {}
+    environment, found = caches_in(tmp_path_factory.mktemp("caches")), {}
     for name in ("cold", "warm"):
         with contextlib.closing(Contender(first_steps, warm_ups=0, environment=environment)) as contender:
             found[name] = contender.run()
