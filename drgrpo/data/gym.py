@@ -6,7 +6,7 @@ import time
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from ..utils.errors import UsageError
 from ..utils.terminal import remark
@@ -35,21 +35,14 @@ def is_gym(source: Any) -> bool:
     return isinstance(source, str) and source.startswith(PREFIX)
 
 
-class Attempt(NamedTuple):
-    task: str
-    """An example's `gym_task`."""
-    entry: dict[str, Any]
-    answers: list[str]
-
-
-def are_solved(attempts: Sequence[Attempt]) -> Iterator[bool]:
-    """For each, whether the scorer gives 1 to any of its answers."""
-    calls = [(*task.partition(":")[::2], entry, answers) for task, entry, answers in attempts]
-    outcomes = gym_process.call_each(SCORING_SECONDS, "is_solved", calls)
-    for (name, *_, answers), outcome in zip(calls, outcomes, strict=True):
+def are_solved(attempts: Sequence[tuple[str, dict[str, Any], list[str]]]) -> Iterator[bool]:
+    """Each attempt is an example's `gym_task`, its entry and some answers, of which one must score 1."""
+    outcomes = gym_process.call_each(SCORING_SECONDS, "is_solved", attempts)
+    for (task, _, answers), outcome in zip(attempts, outcomes, strict=True):
         if isinstance(outcome, GymError):
             raise outcome
         if isinstance(outcome, GymTimeoutError):
+            name = task.partition(":")[0]
             logger.warning(f"The scorer of {name} gave {outcome} for {quote(answers[0])}, which counts as wrong.")
         yield outcome is True
 
@@ -97,7 +90,7 @@ def read_gym(source: str, split: str | None) -> Table:
         raise UsageError(f"{source} has too few distinct problems for a {request.split} split. Widen its settings.")
     if len(entries) < request.size:
         reading.warn(f"{source} gave only {len(entries):,} distinct problems for its {request.split} split.")
-    if request.split == "train" and any(are_solved([Attempt(task, entry, [_NONSENSE]) for entry in entries[:8]])):
+    if request.split == "train" and any(are_solved([(task, entry, [_NONSENSE]) for entry in entries[:8]])):
         reading.warn(f"{source}: its scorer gives 1 to nonsense, so its accuracy means little. Use another --reward.")
     reading.rows = len(entries)
     return Table(reading, [{"prompt": entry["question"], **entry, "gym_task": task} for entry in entries])

@@ -43,8 +43,9 @@ def problem(name: str, settings: str, seed: int, size: int, index: int) -> dict[
     return dataset[index]
 
 
-def is_solved(name: str, settings: str, entry: dict[str, Any], answers: list[str]) -> bool:
+def is_solved(task: str, entry: dict[str, Any], answers: list[str]) -> bool:
     """Whether any of the answers scores 1."""
+    name, _, settings = task.partition(":")
     scorer = _dataset(name, settings, 1, 1).score_answer
     if _EVALUATORS.intersection(scorer.__code__.co_names):
         answers = [answer for answer in answers if answer == entry["answer"] or _is_harmless(answer)]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ..data.gym import Attempt, are_solved
+from ..data.gym import are_solved
 from .builtin import Completion, replies_of
 from .math.gold import read_gold
 from .math.statements import find_statements
@@ -26,7 +26,7 @@ def gym_score(
     """1.0 where the scorer gives the reply's answer 1. Partial credit is 0.0."""
     rows = zip(replies_of(completions, {"prompts": prompts}), gym_task, question, answer, metadata, strict=True)
     attempts = [
-        Attempt(task, {"question": asked, "answer": gold, "metadata": facts}, _readings(reply, gold))
+        (task, {"question": asked, "answer": gold, "metadata": facts}, _readings(reply, gold))
         for reply, task, asked, gold, facts in rows
     ]
     return list(map(float, are_solved(attempts)))
