@@ -41,9 +41,10 @@ def train(folder, recipe, warm_start, trl, minutes, points, seed, label):
     settings = real_settings(recipe) | {"seed": seed, "max_steps": None, "max_sampled_tokens": None}
     label = label or ("TRL with vLLM" if trl else "drgrpo" + " with a warm start" * bool(warm_start))
     first_stage = [real_settings(warm_start) | {"seed": seed}] if warm_start else []
-    make, environment = accuracy_peers.drgrpo_run, caches_in(folder / "caches")
     if trl:
         make, environment = accuracy_peers.trl_run, None if DRY_RUN else vllm_peers.ENVIRONMENT
+    else:
+        make, environment = accuracy_peers.drgrpo_run, caches_in(folder / "caches")
     clock = accuracy_peers.Clock(folder, 60 * minutes, points)
     with contextlib.closing(Contender(make, warm_ups=0, environment=environment)) as contender:
         contender.wait()
