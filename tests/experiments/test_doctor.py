@@ -7,7 +7,7 @@ import transformers
 
 import custom_ops
 from custom_ops import backends
-from custom_ops.reference import attention as reference
+from custom_ops.reference import attention, prefill
 from drgrpo.cli import main
 from drgrpo.experiments import doctor
 from drgrpo.rollout import Engine
@@ -80,7 +80,8 @@ def test_without_cutedsl_the_reason_is_given_and_strict_mode_fails(capsys, monke
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_an_op_that_forgets_rope_fails_every_check(capsys, monkeypatch, dtype):
-    monkeypatch.setattr(reference, "rotate", lambda x, cos, sin: x)
+    for module in (attention, prefill):  # Each has its own name for it.
+        monkeypatch.setattr(module, "rotate", lambda x, cos, sin: x)
     assert not doctor.check(CPU, dtype)
     assert failures(capsys) == CHECKS
 
