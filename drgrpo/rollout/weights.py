@@ -249,8 +249,22 @@ def _write(targets: list[tuple[Tensor, _Part]]) -> None:
         torch._foreach_copy_([target for target, _ in plain], [base for _, base in plain])
     for target, part in targets:
         if not part.is_plain:
-            merged = part.base.float() + part.offset if part.offset else part.base
-            for scale, up, down in part.adapters:
-                merged = torch.addmm(merged.float(), up.float(), down.float(), alpha=scale)
-            merged = merged if part.order is None else merged[part.order]
-            torch.mul(merged, 1 if part.gains is None else part.gains, out=target)
+            _merge(target, part)
+
+
+def _merge(target: Tensor, part: _Part) -> None:
+    """The base is added last, so that its sum with the adapters is rounded once, with no float32 copy of either."""
+
+    def ordered(rows: Tensor) -> Tensor:
+        return rows if part.order is None else rows[part.order]
+
+    base, gains = ordered(part.base.float() + part.offset if part.offset else part.base), part.gains
+    for index, (scale, up, down) in enumerate(part.adapters):
+        down = down if gains is None else down * gains
+        target.addmm_(ordered(up).to(target.dtype), down.to(target.dtype), beta=min(index, 1), alpha=scale)
+    if not part.adapters:
+        torch.mul(base, 1 if gains is None else gains, out=target)
+    elif gains is None:
+        target.add_(base)
+    else:
+        target.addcmul_(base, gains)
