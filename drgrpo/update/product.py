@@ -31,6 +31,7 @@ class Product:
     """The modules' results side by side. Each is linear, bare or under plain LoRA, and all or none have a bias.
 
     Backward takes two calls, because the kernel that takes the input's gradient is the one that recomputes the input.
+    Where they can, adapters write their share first: memory bounds their products, and the large one reads it for free.
     """
 
     def __init__(self, modules: Sequence[Any], sums: MasterOptimizer) -> None:
@@ -49,31 +50,27 @@ class Product:
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, list[Adapter]]:
         """The result, added to `residual`, and the adapters that took part."""
-        weight, bias = self._weight(x), _joined(self._biases) if self._biases else None
+        weight, bias, adapters = self._weight(x), _joined(self._biases) if self._biases else None, self._adapters(x)
+        if residual is None and bias is None and [each.module for each in adapters] == list(range(len(self._spans))):
+            result = x.new_empty(len(x), len(weight))
+            self._adapt(result, adapters, beta=0)
+            return result.addmm_(x, weight.t()), adapters
         if residual is None:
             result = F.linear(x, weight, bias)
         else:
             result = torch.addmm(residual if bias is None else residual + bias, x, weight.t())
-        adapters = []
-        for index, module, factors in self._adapted:
-            for name in () if module.disable_adapters or module.merged else module.active_adapters:
-                if name in factors:
-                    (a, b), scaling = factors[name], module.scaling[name]
-                    adapters.append(Adapter(index, a, b, scaling, F.linear(x, a)))
-                    self._columns(result, index).addmm_(adapters[-1].low, b.t(), alpha=scaling)
+        self._adapt(result, adapters, beta=1)
         return result, adapters
 
     def input_gradient(
         self, grad: Tensor, adapters: list[Adapter], total: Tensor | None = None
     ) -> tuple[Tensor, list[Tensor]]:
         """The input's gradient, added to `total` in place, and that of each adapter's `low` before its scaling."""
-        weight = self._weight(grad)
-        total = torch.mm(grad, weight) if total is None else total.addmm_(grad, weight)
-        low_grads = []
-        for adapter in adapters:
-            low_grads.append(torch.mm(self._columns(grad, adapter.module), adapter.b))
-            total.addmm_(low_grads[-1], adapter.a, alpha=adapter.scaling)
-        return total, low_grads
+        weight, low_grads = self._weight(grad), [torch.mm(self._columns(grad, x.module), x.b) for x in adapters]
+        if adapters:
+            lows = _joined([low_grad * x.scaling for low_grad, x in zip(low_grads, adapters, strict=True)], dim=1)
+            total = _plus_product(total, lows, _joined([x.a for x in adapters]))
+        return _plus_product(total, grad, weight), low_grads
 
     def add_gradients(self, grad: Tensor, x: Tensor, adapters: list[Adapter], low_grads: list[Tensor]) -> None:
         """Those of the weights that train."""
@@ -93,6 +90,19 @@ class Product:
             self._sums.add_product(a, low_grad, x, scaling)
             self._sums.add_product(b, self._columns(grad, index), low, scaling)
 
+    def _adapters(self, x: Tensor) -> list[Adapter]:
+        return [
+            Adapter(index, *factors[name], module.scaling[name], F.linear(x, factors[name][0]))
+            for index, module, factors in self._adapted
+            if not (module.disable_adapters or module.merged)
+            for name in module.active_adapters
+            if name in factors
+        ]
+
+    def _adapt(self, result: Tensor, adapters: list[Adapter], beta: int) -> None:
+        for index, _, b, scaling, low in adapters:
+            self._columns(result, index).addmm_(low, b.t(), beta=beta, alpha=scaling)
+
     def _weight(self, like: Tensor) -> Tensor:
         """All the modules' as one matrix. Those in 4 bits are written out for each use, so only one is ever held."""
         if not self._is_quantized:
@@ -110,6 +120,10 @@ class Product:
         return values if len(self._spans) == 1 else values.narrow(1, start, stop - start)
 
 
-def _joined(weights: list[Tensor]) -> Tensor:
+def _plus_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    return torch.mm(left, right) if total is None else total.addmm_(left, right)
+
+
+def _joined(weights: list[Tensor], dim: int = 0) -> Tensor:
     """Copied at each use: for q, k and v that costs less than two more products, and it keeps no memory."""
-    return weights[0] if len(weights) == 1 else torch.cat(weights)
+    return weights[0] if len(weights) == 1 else torch.cat(weights, dim)
