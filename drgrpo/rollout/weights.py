@@ -253,14 +253,15 @@ def _write(targets: list[tuple[Tensor, _Part]]) -> None:
 
 
 def _merge(target: Tensor, part: _Part) -> None:
-    """The base is added last, so that its sum with the adapters is rounded once, with no float32 copy of either."""
+    """The adapters go first, so that the base is rounded only once and needs no float32 copy."""
 
     def ordered(rows: Tensor) -> Tensor:
         return rows if part.order is None else rows[part.order]
 
     base, gains = ordered(part.base.float() + part.offset if part.offset else part.base), part.gains
     for index, (scale, up, down) in enumerate(part.adapters):
-        down = down if gains is None else down * gains
+        down = down if gains is None else down.float() * gains
+        # The first overwrites what the last call left.
         target.addmm_(ordered(up).to(target.dtype), down.to(target.dtype), beta=min(index, 1), alpha=scale)
     if not part.adapters:
         torch.mul(base, 1 if gains is None else gains, out=target)

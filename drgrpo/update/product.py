@@ -31,7 +31,7 @@ class Product:
     """The modules' results side by side. Each is linear, bare or under plain LoRA, and all or none have a bias.
 
     Backward takes two calls, because the kernel that takes the input's gradient is the one that recomputes the input.
-    Where they can, adapters write their share first: memory bounds their products, and the large one reads it for free.
+    Adapters write first where they can: reading the result would slow their thin products, but not the large one.
     """
 
     def __init__(self, modules: Sequence[Any], sums: MasterOptimizer) -> None:
@@ -50,8 +50,10 @@ class Product:
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, list[Adapter]]:
         """The result, added to `residual`, and the adapters that took part."""
-        weight, bias, adapters = self._weight(x), _joined(self._biases) if self._biases else None, self._adapters(x)
-        if residual is None and bias is None and [each.module for each in adapters] == list(range(len(self._spans))):
+        weight, bias = self._weight(x), _joined(self._biases) if self._biases else None
+        adapters = self._adapters(x)
+        each_module_has_one = [adapter.module for adapter in adapters] == list(range(len(self._spans)))
+        if each_module_has_one and residual is None and bias is None:
             result = x.new_empty(len(x), len(weight))
             self._adapt(result, adapters, beta=0)
             return result.addmm_(x, weight.t()), adapters
@@ -66,11 +68,11 @@ class Product:
         self, grad: Tensor, adapters: list[Adapter], total: Tensor | None = None
     ) -> tuple[Tensor, list[Tensor]]:
         """The input's gradient, added to `total` in place, and that of each adapter's `low` before its scaling."""
-        weight, low_grads = self._weight(grad), [torch.mm(self._columns(grad, x.module), x.b) for x in adapters]
+        low_grads = [torch.mm(self._columns(grad, adapter.module), adapter.b) for adapter in adapters]
         if adapters:
-            lows = _joined([low_grad * x.scaling for low_grad, x in zip(low_grads, adapters, strict=True)], dim=1)
-            total = _plus_product(total, lows, _joined([x.a for x in adapters]))
-        return _plus_product(total, grad, weight), low_grads
+            downs = _joined([adapter.a * adapter.scaling for adapter in adapters])
+            total = _plus_product(total, _joined(low_grads, dim=1), downs)
+        return _plus_product(total, grad, self._weight(grad)), low_grads
 
     def add_gradients(self, grad: Tensor, x: Tensor, adapters: list[Adapter], low_grads: list[Tensor]) -> None:
         """Those of the weights that train."""
@@ -124,6 +126,6 @@ def _plus_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     return torch.mm(left, right) if total is None else total.addmm_(left, right)
 
 
-def _joined(weights: list[Tensor], dim: int = 0) -> Tensor:
-    """Copied at each use: for q, k and v that costs less than two more products, and it keeps no memory."""
-    return weights[0] if len(weights) == 1 else torch.cat(weights, dim)
+def _joined(parts: list[Tensor], dim: int = 0) -> Tensor:
+    """Copied at each use, which costs less than a product for each part, and keeps no memory."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)

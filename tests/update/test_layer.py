@@ -83,6 +83,15 @@ def test_only_the_layer_that_is_not_plain_is_left_to_transformers(stock_layers):
     assert stock_layers == [1]
 
 
+def test_a_merged_adapter_is_not_added_again(stock_layers):
+    model = adapted(small_model())
+    merged = model.base_model.model.model.layers[0].self_attn.k_proj
+    merged.merge()
+    merged.requires_grad_(False)
+    assert_gradients_are_autograds(make_updater(copy.deepcopy(model)), model)
+    assert not stock_layers
+
+
 def test_a_hook_counts_for_as_long_as_it_is_there(stock_layers):
     model, updater = small_model(), make_updater(small_model())
     norms = (each.model.layers[1].input_layernorm for each in (model, updater.model))
