@@ -201,7 +201,9 @@ def _compare_time(runs: Sequence[RunResult], baseline: Sequence[RunResult], targ
 
     if None in theirs:
         missed = f"{theirs.count(None)} of {len(theirs)} baseline runs never reached it"
-        return f"more than {show(ratio.value, down=True)} times as fast ({missed})"
+        # A bound can show that a variant is faster, but never that it is slower.
+        verdict = "is beyond noise" if ratio.value > ratio.margin else "may be noise"
+        return f"more than {show(ratio.value, down=True)} times as fast ({missed}), which {verdict}"
     return f"{show(ratio.value)} times as fast" + _verdict(ratio, show)
 
 

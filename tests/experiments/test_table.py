@@ -69,6 +69,21 @@ def test_a_lower_bound_is_rounded_down(tmp_path):
     assert "more than 0.3 times as fast" in table_of(tmp_path, variants, target_accuracy=0.6)[1]
 
 
+@pytest.mark.parametrize(
+    ("step_times", "verdict"),
+    [
+        ((1, 1.1, 1.2), "is beyond noise"),
+        ((1, 9, 12), "may be noise"),
+        ((40, 41, 42), "may be noise"),  # Far slower than the bound, but the baseline may be slower still.
+        ((1,), "may be noise"),
+    ],
+)
+def test_a_lower_bound_says_whether_it_is_beyond_noise(tmp_path, step_times, verdict):
+    ours = [{"correct": [20, 40, 70], "step_time": time} for time in step_times]
+    words = table_of(tmp_path, {"a": ending(*[50] * len(ours)), "b": ours}, target_accuracy=0.6)[1]
+    assert f"baseline runs never reached it), which {verdict}." in words
+
+
 def test_start_up_is_added_to_every_runs_time_to_the_target(tmp_path):
     write_record(tmp_path / "startup.json", {"seconds": 5.0})
     variants = {"slow": ending(60, 62, 64), "fast": ending(80, 82, 84, step_time=2.5)}
