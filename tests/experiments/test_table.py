@@ -70,17 +70,19 @@ def test_a_lower_bound_is_rounded_down(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("step_times", "verdict"),
+    ("baseline", "step_times", "verdict"),
     [
-        ((1, 1.1, 1.2), "is beyond noise"),
-        ((1, 9, 12), "may be noise"),
-        ((40, 41, 42), "may be noise"),  # Far slower than the bound, but the baseline may be slower still.
-        ((1,), "may be noise"),
+        (ending(50, 50, 50), (1, 1.1, 1.2), "is beyond noise"),
+        (ending(50, 50, 50), (1, 9, 12), "may be noise"),
+        (ending(50, 50) + ending(70, step_time=9), (1, 1.1, 1.2), "is beyond noise"),
+        (ending(50, 50) + ending(70, step_time=1), (1, 1.1, 1.2), "may be noise"),
+        (ending(50, 50, 50), (40, 41, 42), "may be noise"),  # Far slower, but the baseline may be slower still.
+        (ending(50), (1,), "may be noise"),
     ],
 )
-def test_a_lower_bound_says_whether_it_is_beyond_noise(tmp_path, step_times, verdict):
+def test_a_lower_bound_says_whether_it_is_beyond_noise(tmp_path, baseline, step_times, verdict):
     ours = [{"correct": [20, 40, 70], "step_time": time} for time in step_times]
-    words = table_of(tmp_path, {"a": ending(*[50] * len(ours)), "b": ours}, target_accuracy=0.6)[1]
+    words = table_of(tmp_path, {"a": baseline, "b": ours}, target_accuracy=0.6)[1]
     assert f"baseline runs never reached it), which {verdict}." in words
 
 
