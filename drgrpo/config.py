@@ -118,10 +118,8 @@ class Config:
     min_p: float = _setting(0.0, "drop tokens less likely than this share of the likeliest", at_least=0, at_most=1)
     repetition_penalty: float = _setting(1.0, "above 1, tokens seen before are less likely", at_least=1e-6, at_most=1e6)
     stop_strings: Sequence[str] = _setting((), "text that ends a completion, as an EOS token does")
-    prompt_sampler: Literal["uniform", "curriculum", "refill", "pods"] = _setting(
-        "uniform",
-        "prompts are drawn evenly, by their measured success, or until enough groups have contrast;"
-        " pods draws evenly, and trains on each group's best and worst",
+    prompt_sampler: Literal["uniform", "curriculum", "refill"] = _setting(
+        "uniform", "prompts are drawn evenly, by their measured success, or until enough groups have contrast"
     )
     refill_contrast: float = _setting(1.0, "refill until this share of a batch has contrast", above=0, at_most=1)
     max_refills: int = _setting(3, "most further batches that refill rolls out in a step", at_least=1)

@@ -47,7 +47,6 @@ def noisy(completion_ids, **_):
 
 # Two completions of a prompt agree half the time, so most steps refill.
 REFILLING = {"rewards": starts_even, "prompt_sampler": "refill", "num_generations": 2, "adam_epsilon": 1e-3}
-PODS = {"prompt_sampler": "pods", "num_generations": 4, "adam_epsilon": 1e-3}
 
 
 def byte_model(**overrides):

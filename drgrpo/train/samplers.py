@@ -4,7 +4,6 @@ import functools
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -36,9 +35,6 @@ class Sampler:
     def following(self) -> list[int]:
         """The prompts of the step after this one, chosen before this one's rewards are known."""
         return self._batch_at(self._position + self._config.prompts_per_step)
-
-    def trained_part(self, group: Group) -> Group:
-        return group
 
     def advance(self, groups: Sequence[Group]) -> None:
         """End a step that rolled out these groups."""
@@ -97,21 +93,8 @@ class CurriculumSampler(Sampler):
         return np.resize(np.sort(first), batch).tolist()
 
 
-class PodsSampler(Sampler):
-    """Trains on a group's best eighth and its worst. For rewards of 0 and 1, no part of that size varies more."""
-
-    def trained_part(self, group: Group) -> Group:
-        each_end = max(len(group.completions) // 8, 1)
-        ranked = sorted((x for x in group.completions if x.reward is not None), key=lambda x: x.reward or 0)
-        if len(ranked) > 2 * each_end:
-            del ranked[each_end:-each_end]
-        # Those without a reward only fill up, since all groups of a batch have one size.
-        unscored = [x for x in group.completions if x.reward is None]
-        return replace(group, completions=(ranked + unscored)[: 2 * each_end])
-
-
 def make_sampler(size: int, config: Config) -> Sampler:
-    kinds = {"uniform": Sampler, "curriculum": CurriculumSampler, "refill": RefillSampler, "pods": PodsSampler}
+    kinds = {"uniform": Sampler, "curriculum": CurriculumSampler, "refill": RefillSampler}
     return kinds[config.prompt_sampler](size, config)
 
 

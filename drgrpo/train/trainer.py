@@ -359,7 +359,7 @@ class Trainer:
         """After refills, one batch is trained on: the first groups with contrast, then the first without."""
         size = self.config.prompts_per_step
         ranked = sorted(range(len(groups)), key=lambda place: not groups[place].has_contrast)
-        batch = [self.sampler.trained_part(groups[place]) for place in sorted(ranked[:size])]
+        batch = [groups[place] for place in sorted(ranked[:size])]
         metrics = self._learn_from(batch)
         if self.config.prompt_sampler == "refill":
             contrast = sum(group.has_contrast for group in batch) / size

@@ -12,7 +12,6 @@ from tests.agents.locked import play_locked
 from tests.cli import two_ranks
 from tests.train import test_sft
 from tests.training import (
-    PODS,
     REFILLING,
     assert_same_run,
     checkpoints,
@@ -155,8 +154,6 @@ def test_what_stops_one_process_stops_both(scenes):
         make_trainer(tmp_path / "alone", **REFILLING).train()
         assert any(line["refill/batches"] for line in read_lines(tmp_path / "refill" / "metrics.jsonl"))
         torch.testing.assert_close(*(final_weights(tmp_path / run) for run in ("refill", "alone")), atol=1e-5, rtol=0)
-        make_trainer(tmp_path / "one", **PODS).train()
-        torch.testing.assert_close(*(final_weights(tmp_path / run) for run in ("pods", "one")), atol=1e-5, rtol=0)
         assert first["sft"] == pytest.approx(test_sft.train_in(tmp_path / "sft alone"), rel=1e-4)
         weights = (final_weights(tmp_path / job / "run") for job in ("sft", "sft alone"))
         torch.testing.assert_close(*weights, atol=1e-5, rtol=0)

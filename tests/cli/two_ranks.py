@@ -21,7 +21,7 @@ from drgrpo.train.plan import least_bytes
 from drgrpo.utils.distributed import World
 from tests.agents.locked import LockedGame, play_locked
 from tests.train import test_sft
-from tests.training import EXAMPLES, PODS, REFILLING, byte_model, even_share, make_trainer
+from tests.training import EXAMPLES, REFILLING, byte_model, even_share, make_trainer
 
 SLEEP, AMPLE = 1.0, 80 << 30
 JOB = {"reward": ["tests.cli.two_ranks:stopping"], "chat_template": "always", "eval_size": 1, "completions_steps": 1}
@@ -144,6 +144,5 @@ if __name__ == "__main__":
         "saves that warned": save_on_the_first_alone(world),
     }
     make_trainer(root / "refill", **REFILLING).train()
-    make_trainer(root / "pods", **PODS).train()
     (shared / f"rank-{world.rank}.json").write_text(json.dumps(outcomes))
     world.close()

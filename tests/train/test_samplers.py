@@ -1,6 +1,5 @@
 import json
 from collections import Counter
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -81,7 +80,7 @@ def test_state_survives_json(kind):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="resuming is bit for bit on the CPU")
-@pytest.mark.parametrize("kind", ["curriculum", "refill", "pods"])
+@pytest.mark.parametrize("kind", ["curriculum", "refill"])
 def test_a_run_resumes_exactly_and_never_trains_on_a_held_out_prompt(tmp_path, kind):
     job = {"prompt_sampler": kind, "num_generations": 2, "completions_steps": 1}
     trained = set()
@@ -123,32 +122,3 @@ def test_refill_trains_on_the_groups_with_contrast_and_is_charged_for_all(tmp_pa
     assert all(line["sampling/sampling_logp_difference/max"] < 1e-3 for line in metrics)
     rolled_out = sum(12 * (1 + line["refill/batches"]) * line["completions/mean_length"] for line in metrics)
     assert metrics[-1]["sampled_tokens"] == pytest.approx(rolled_out)
-
-
-@pytest.mark.parametrize(
-    ("rewards", "kept"),
-    [
-        ([0.3, 0.9, 0.1, 0.5], [0.1, 0.9]),
-        ([1, *[0] * 15], [0, 0, 0, 1]),
-        ([1, 0] * 8, [0, 0, 1, 1]),
-        ([None, 2, -1, 0], [-1, 2]),
-        ([None, None, 1], [1, None]),
-        ([1, 0, 1, *[None] * 13], [0, 1, 1, None]),
-    ],
-)
-def test_pods_keeps_a_groups_best_and_worst(rewards, kept):
-    part = sampler_of(4, prompt_sampler="pods").trained_part(group(0, *rewards))
-    assert [completion.reward for completion in part.completions] == kept
-
-
-@pytest.mark.parametrize("lora_rank", [None, 2])
-def test_pods_takes_advantages_among_what_it_keeps_and_counts_all(monkeypatch, lora_rank):
-    trainer = make_trainer(prompt_sampler="pods", num_generations=8, lora_rank=lora_rank)
-    monkeypatch.setattr(trainer.updater, "learn", learn := Mock(wraps=trainer.updater.learn))
-    step = trainer.step()
-    trajectories, advantage, *_ = learn.call_args.args
-    rewards = [[completion.reward for completion in each.completions] for each in step.groups]
-    assert [x.reward for x in trajectories] == [end(each) for each in rewards for end in (min, max)]
-    halves = [sign * (max(each) - min(each)) / 2 for each in rewards for sign in (-1, 1)]
-    assert advantage.tolist() == pytest.approx(halves) and step.metrics["grad_norm"] > 0
-    assert trainer.progress.sampled_tokens == sum(x.length for each in step.groups for x in each.completions)
